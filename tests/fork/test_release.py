@@ -1,0 +1,90 @@
+"""What release f921d57 offered still works: its names, its flags, its script, and the runs that it stored."""
+
+import importlib
+import inspect
+import json
+import runpy
+import shutil
+import tarfile
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.fork.release.record import COMMANDS, HERE, run_released_script
+from transformers import TrainerCallback, trainer
+
+
+EXAMPLE = Path(__file__).parents[2] / "examples/pytorch/run_t5_mlm.py"
+NAMES = json.loads((HERE / "offered.json").read_text(encoding="utf-8"))
+FLAGS = NAMES.pop("flags")
+
+
+@pytest.fixture
+def steps(tmp_path, monkeypatch):
+    """Unpacks the stored runs into the working folder, and lists the steps that are trained from then on."""
+    with tarfile.open(HERE / "runs.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    taken = []
+
+    class Steps(TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            taken.append(state.global_step)
+
+    monkeypatch.setattr(trainer, "DEFAULT_CALLBACKS", [*trainer.DEFAULT_CALLBACKS, Steps])
+    return taken
+
+
+def run_example(flags):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("sys.argv", [str(EXAMPLE), *flags])
+        runpy.run_path(str(EXAMPLE), run_name="__main__")
+
+
+def curve(folder):
+    state = json.loads(Path(folder, "trainer_state.json").read_text(encoding="utf-8"))
+    return [entry["loss"] for entry in state["log_history"] if "loss" in entry]
+
+
+def assert_ends_as_released(name):
+    # The stored run was made on another processor, which may round differently.
+    assert curve(name) == pytest.approx(curve(f"finished/{name}"), abs=1e-3)
+    weights = [load_file(f"{folder}/model.safetensors") for folder in (name, f"finished/{name}")]
+    torch.testing.assert_close(*weights, rtol=0, atol=2e-3)
+
+
+@pytest.mark.parametrize("module", NAMES)
+def test_public_names_keep_their_paths_and_parameters(module):
+    imported = importlib.import_module(module)
+    for name, parameters in NAMES[module].items():
+        owner, _, member = name.rpartition(".")
+        owner = getattr(imported, owner) if owner else imported
+        is_declared = any(member in getattr(base, "__annotations__", ()) for base in getattr(owner, "__mro__", ()))
+        assert is_declared or hasattr(owner, member), name
+        if parameters:
+            assert list(inspect.signature(getattr(owner, member)).parameters)[: len(parameters)] == parameters, name
+
+
+def test_the_script_has_every_flag(capsys):
+    with pytest.raises(SystemExit):
+        run_example(["--help"])
+    assert FLAGS.keys() <= {word.strip(",[]") for word in capsys.readouterr().out.split()}
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_a_stored_run_continues_in_its_folder_under_the_same_command(steps, name):
+    run_example(COMMANDS[name])
+    assert steps == [5, 6, 7, 8]
+    assert_ends_as_released(name)
+
+
+@pytest.mark.parametrize("name", ["packed-muon", "streamed-adafactor"])
+def test_the_released_script_gives_the_released_run_and_todays_script_the_same_bits(steps, name):
+    shutil.rmtree(name)
+    run_released_script(COMMANDS[name])
+    assert_ends_as_released(name)
+    run_example([*COMMANDS[name], "--output_dir", "today"])
+    assert curve("today") == curve(name)
+    assert Path("today/model.safetensors").read_bytes() == Path(name, "model.safetensors").read_bytes()
