@@ -77,7 +77,7 @@ class Compose(Command):
             self.install_hook(Path(self.get_finalized_command("install").install_lib))
             return
         changes = compose(PATCHES, ROOT, PRISTINE)
-        edited = sorted(name for name, change in changes.items() if isinstance(change, str))
+        edited = sorted(name for name in changes if (PRISTINE / name).exists())
         added = sorted(changes.keys() - set(edited))
         # The Apache licence asks that upstream's copy of it goes along, and that changed files are named.
         licence = UPSTREAM.read_text("licenses/LICENSE") or ""

@@ -16,7 +16,7 @@ import numpy as np
 from common import ROOT
 
 import transformers
-from transformers.trainer_t5_mlm import FixedMaskDataset
+from transformers.pretraining.t5_mlm_trainer import FixedMaskDataset
 
 
 MODEL = {

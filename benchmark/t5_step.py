@@ -21,8 +21,8 @@ import torch
 from common import hardware, stock_env
 from torch.nn import functional as F
 
-from transformers.integrations import onednn
 from transformers.loss.loss_chunked import chunked_cross_entropy
+from transformers.utils import onednn
 
 
 V1_0 = {"vocab_size": 32128, "d_kv": 64, "feed_forward_proj": "relu", "tie_word_embeddings": True}

@@ -13,7 +13,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from composer.errors import ComposeError
-from composer.patches import PACKAGE, Patch, load_patches, pinned_version, with_needs
+from composer.patches import PACKAGE, Patch, exported_patches, pinned_version, with_needs
 from exporter import pages
 from exporter.branch import export
 from exporter.commands import ExportError, git
@@ -69,7 +69,7 @@ def prove(feature: str, root: Path, clone: Path, run: bool = True) -> list[str]:
     faults: list[str] = []
     try:
         exported = export(feature, root, clone)
-        faults += inspect(exported, load_patches(root), clone)
+        faults += inspect(exported, exported_patches(root), clone)
         faults += _run_patch(exported[-1], clone) if run else []
     except (ComposeError, ExportError) as error:
         faults.append(str(error))
@@ -88,7 +88,7 @@ def main() -> None:
     failed = False
     with tempfile.TemporaryDirectory() as folder:
         try:
-            patches = load_patches(ROOT)
+            patches = exported_patches(ROOT)
             with_needs(args.features, patches)
             clone = make_clone(fetch_release(args.release, ROOT), patches.values(), Path(folder))
         except (ComposeError, ExportError) as error:

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from composer.errors import ComposeError
-from composer.patches import load_patches
+from composer.patches import exported_patches
 from exporter.branch import export
 from exporter.commands import ExportError
 from exporter.description import describe
@@ -24,7 +24,7 @@ def main(argv: list[str] | None = None, root: Path = ROOT) -> None:
         parser.error("give FEATURE and CHECKOUT, or --list alone")
     try:
         if args.list:
-            for name, patch in sorted(load_patches(root).items()):
+            for name, patch in sorted(exported_patches(root).items()):
                 needs = f" (needs {', '.join(patch.needs)})" if patch.needs else ""
                 print(f"{name:34} {patch.kind:8} {patch.title}{needs}")
         else:

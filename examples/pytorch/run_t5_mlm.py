@@ -46,8 +46,8 @@ try:
         token_byte_lengths,
         train_t5_tokenizer,
     )
-    from transformers.data.t5_blanks import fill_blanks
-    from transformers.trainer_loss_plot import plot_loss
+    from transformers.pretraining.objectives.blanks import fill_blanks
+    from transformers.pretraining.plot import plot_loss
     from transformers.trainer_run_folder import RunFolder
 except ImportError as error:
     sys.exit(

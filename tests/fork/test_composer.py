@@ -11,7 +11,7 @@ import pytest
 from composer import editable
 from composer.compose import compose
 from composer.errors import ComposeError, UpstreamChanged
-from composer.patches import load_patches, with_needs
+from composer.patches import exported_patches, load_patches, with_needs
 from composer.tree import package_files, write_package
 
 
@@ -263,3 +263,26 @@ def test_a_cleaned_checkout_or_a_moved_pin_says_what_to_run(checkout):
     editable.install(checkout.root, checkout.upstream)
     checkout.write("pyproject.toml", '[build-system]\nrequires = ["transformers===1.1"]')
     assert "does not hold transformers 1.1. Run `pip install -e .`" in start_import(checkout).communicate()[0]
+
+
+def test_patches_in_folders_share_a_package_but_not_a_name(checkout):
+    for name in ("jam", "honey"):
+        files = ["src/transformers/jars/__init__.py", f"src/transformers/jars/{name}.py"]
+        for path in files:
+            checkout.write(path, "")
+        checkout.patch(name=f"pantry/{name}", files=files)
+    assert checkout.compose().keys() == {"jars/__init__.py", "jars/jam.py", "jars/honey.py"}
+    checkout.patch(name="cellar/jam")
+    with pytest.raises(ComposeError, match="patches/cellar/jam.toml"):
+        checkout.compose()
+
+
+def test_a_moved_module_is_the_same_module_and_is_not_exported(checkout):
+    checkout.patch({"kind": "import", "file": "stove.py", "code": "import os"})
+    checkout.patch(name="fork/old_paths", moved={"kitchen": "stove"})
+    with pytest.raises(ComposeError, match="kitchen.py exists"):
+        checkout.compose()
+    (checkout.upstream / "kitchen.py").rename(checkout.upstream / "stove.py")
+    editable.install(checkout.root, checkout.upstream)
+    assert start_import(checkout).communicate()[0] == f"{os.sep}\n"
+    assert list(exported_patches(checkout.root)) == ["toast"]

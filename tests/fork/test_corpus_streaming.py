@@ -18,8 +18,8 @@ from transformers import (
     pack_corpus,
     train_t5_tokenizer,
 )
-from transformers.data.corpus_blocks import Block
-from transformers.data.corpus_encoding import DocumentEncoder
+from transformers.data.corpus.blocks import Block
+from transformers.data.corpus.tokenizing import DocumentEncoder
 
 
 LENGTH = 128

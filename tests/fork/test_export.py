@@ -6,7 +6,7 @@ import export_patch
 import pytest
 import yaml
 from check_export import prove
-from composer.patches import load_patches
+from composer.patches import exported_patches
 from exporter.commands import git
 from exporter.releases import STAND_INS, make_clone
 
@@ -246,12 +246,16 @@ def test_the_proof_finds_a_missing_need_and_a_trace(project):
     project.write("examples/pytorch/toast.py", "STOCK = '.composed/upstream'\n")
     project.patch(*EDITS, **TOAST | {"needs": []})
     faults = "\n".join(prove("toast", project.root, project.clone))
-    for fault in ("a trace of the fork", "kitchen.py imports crumbs, so the patch needs crumbs", "test_toast fails"):
+    for fault in (
+        "a trace of the fork",
+        "kitchen.py imports transformers.crumbs, so the patch needs crumbs",
+        "test_toast fails",
+    ):
         assert fault in faults
 
 
 def test_every_patch_exports_alone_to_the_release(release, tmp_path):
-    patches = load_patches(ROOT)
+    patches = exported_patches(ROOT)
     clone = make_clone(release, patches.values(), tmp_path / "clone")
     # `make test-export` runs the tests of them all.
     faults = {name: prove(name, ROOT, clone, run=name == "t5_decoder_start") for name in patches}

@@ -1,11 +1,14 @@
 """The patches account for the checkout, and type checking sees our modules."""
 
+import ast
 import shutil
 from collections import Counter
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import check_types
 from composer.patches import PACKAGE, load_patches
+from exporter.inspection import imported_names, module_name
 
 
 ROOT = Path(__file__).parents[2]
@@ -18,7 +21,10 @@ def python_files(folder):
 
 def test_each_source_file_belongs_to_one_patch():
     owners = Counter(file for patch in PATCHES.values() for file in patch.files if file.startswith("src/"))
-    assert owners == dict.fromkeys(python_files("src"), 1)
+    assert owners.keys() == python_files("src")
+    # A package's `__init__.py` goes with each patch that adds to the package, so it can hold only a docstring.
+    for file in (file for file, count in owners.items() if count > 1):
+        assert file.endswith("/__init__.py") and len(ast.parse((ROOT / file).read_bytes()).body) == 1, file
     # It would shadow the composed package under PYTHONPATH=src, which upstream's tests set.
     assert f"{PACKAGE}__init__.py" not in owners
 
@@ -28,6 +34,32 @@ def test_each_patch_has_tests_and_each_test_and_example_a_patch():
     assert [file for file in listed if not (ROOT / file).is_file()] == []
     assert (python_files("tests") | python_files("examples")) - python_files("tests/fork") - listed == set()
     assert [name for name, patch in PATCHES.items() if not any("/test_" in file for file in patch.files)] == []
+    assert [
+        name for name, patch in PATCHES.items() if patch.is_exported and not (patch.reproducer and patch.odds)
+    ] == []
+
+
+def test_imports_point_down():
+    """The map in CONTRIBUTING.md. `loss` and `utils` are at the bottom, and only the commands know `pretraining`."""
+    below = {
+        "cli": {"pretraining"},
+        "pretraining": {"data", "trainer_resume", "integrations", "loss"},
+        "trainer_resume": {"data"},
+        "integrations": {"loss"},
+        "data": set(),
+        "loss": set(),
+    }
+    old_paths = {f"transformers.{old}" for patch in PATCHES.values() for old in patch.moved}
+    graph = {}
+    for file in python_files("src"):
+        names = imported_names((ROOT / file).read_text("utf-8"), file)
+        assert not names & old_paths, file
+        graph[module_name(file)] = names
+        layer = module_name(file).split(".")[1]
+        used = {name.split(".")[1] for name in names if name.startswith("transformers.")} & below.keys()
+        assert used - {layer} <= below.get(layer, set()), file
+    # Raises if two of our modules import each other, even inside a function or by way of others.
+    TopologicalSorter(graph).prepare()
 
 
 def test_mypy_finds_a_planted_misuse_of_upstream(tmp_path, capsys):

@@ -15,7 +15,7 @@ from transformers import (
     compute_input_and_target_lengths,
     is_torch_available,
 )
-from transformers.data.span_corruption import hide_spans
+from transformers.data.denoising.spans import hide_spans
 from transformers.testing_utils import require_tokenizers, require_torch, slow
 
 

@@ -5,7 +5,7 @@ from unittest.mock import patch
 import numpy as np
 
 from transformers import is_torch_available, set_seed
-from transformers.data.seeded_collator import SeededCollatorMixin
+from transformers.data.denoising.seeded_collator import SeededCollatorMixin
 from transformers.testing_utils import require_torch
 
 

@@ -31,7 +31,7 @@ if is_torch_available() and is_datasets_available():
         warnings_logged,
     )
     from tests.trainer.resume_streams_helper import FEATURES, add_noise, generated, pack, random_stream, tabled
-    from transformers.trainer_resume.datasets_source import open_source
+    from transformers.trainer_resume.adapters.datasets_source import open_source
     from transformers.trainer_resume.randomness import Noise
     from transformers.trainer_resume.serialization import decode, encode
 
@@ -267,7 +267,7 @@ class StreamResumeTest(TestCasePlus):
         self.assertEqual(resumed.weights, unbroken.weights)
 
     def test_release_that_shuffles_otherwise_is_replayed(self):
-        from transformers.trainer_resume import datasets_steps
+        from transformers.trainer_resume.adapters import datasets_steps
 
         def backwards(step):
             return iter(list(step.ex_iterable)[::-1])

@@ -10,7 +10,7 @@ if is_torch_available():
     import torch
 
     from transformers import T5Config, T5ForConditionalGeneration, T5MLMTrainer
-    from transformers.trainer_t5_mlm import FixedMaskDataset
+    from transformers.pretraining.t5_mlm_trainer import FixedMaskDataset
 
 ROWS = [{"input_ids": list(range(10 + index, 30 + 3 * index))} for index in range(9)]
 METRICS = ["eval_loss", "eval_accuracy", "eval_context_gain", "eval_bits_per_byte"]
@@ -67,7 +67,7 @@ class T5MLMTrainerTest(TestCasePlus):
     def test_a_model_that_ignores_its_input_is_told_so(self):
         trainer = self.make_trainer()
         torch.nn.init.zeros_(trainer.model.decoder.block[0].layer[1].EncDecAttention.o.weight)
-        with CaptureLogger(logging.get_logger("transformers.trainer_t5_mlm")) as log:
+        with CaptureLogger(logging.get_logger("transformers.pretraining.t5_mlm_trainer")) as log:
             self.assertEqual(trainer.evaluate()["eval_context_gain"], 0)
         self.assertIn("ignores its input", log.out)
 

@@ -9,7 +9,7 @@ from parameterized import parameterized
 
 from tests.utils.corpus_helper import WORDS, CorpusTestCase, make_documents, texts_of
 from transformers import AutoTokenizer, ByT5Tokenizer, CorpusArguments, T5Tokenizer, TextCorpus, pack_corpus
-from transformers.data.corpus_encoding import DocumentEncoder
+from transformers.data.corpus.tokenizing import DocumentEncoder
 from transformers.testing_utils import require_torch, slow
 
 
@@ -90,7 +90,7 @@ class PackingTestCase(CorpusTestCase):
 class PackOnDiskTest(PackingTestCase):
     @parameterized.expand([(2**20, None), (50, None), (3000, 2)])
     def test_only_the_end_is_dropped(self, batch_characters, workers):
-        with patch("transformers.data.corpus_packing._BATCH_CHARACTERS", batch_characters):
+        with patch("transformers.data.corpus.packing._BATCH_CHARACTERS", batch_characters):
             packed = self.pack(DOCUMENTS[:300], preprocessing_num_workers=workers)
         for split in ("train", "validation"):
             rows, dropped = self.expected_rows(getattr(self.corpus, split))

@@ -10,7 +10,7 @@ from transformers.testing_utils import TestCasePlus, require_torch
 if is_torch_available():
     import torch
 
-    from transformers.integrations import onednn
+    from transformers.utils import onednn
 
 LAYOUTS = ["rows", "columns", "slice"]
 

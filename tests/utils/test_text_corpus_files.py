@@ -15,9 +15,9 @@ import pyarrow.parquet as pq
 from parameterized import parameterized
 
 from tests.utils.corpus_helper import CorpusTestCase, make_documents, texts_of
-from transformers.data.corpus_blocks import Block, plan_blocks
-from transformers.data.corpus_documents import MAX_DOCUMENT_CHARACTERS, cut_document
-from transformers.data.corpus_files import CorpusFile, find_files
+from transformers.data.corpus.blocks import Block, plan_blocks
+from transformers.data.corpus.documents import MAX_DOCUMENT_CHARACTERS, cut_document
+from transformers.data.corpus.files import CorpusFile, find_files
 
 
 DOCUMENTS = ["Café, naïve; and so on.", '"Quoted," she said.', "NA", "1984", "A\u2028B | 中文 🙂", "null"]
@@ -170,7 +170,7 @@ class CorpusFilesTest(CorpusTestCase):
             self.write(name, name)
         self.write("empty.csv", "")
         expected = ["a.txt", "b[1].txt", "sub/c.txt"]
-        with self.assertLogs("transformers.data.corpus_files", "WARNING") as logs:
+        with self.assertLogs("transformers.data.corpus.files", "WARNING") as logs:
             self.assertEqual(self.read(self.folder), expected)
         self.assertIn("picture.png", logs.output[0])
         self.assertEqual(self.read(f"{self.folder}/**/*.txt"), expected)
@@ -205,7 +205,7 @@ class CorpusFilesTest(CorpusTestCase):
     def test_file_without_line_breaks_is_read_in_bounded_memory(self, name):
         words = ["word " * 200] * 10_000
         path = self.write(name, "".join(words) if name == "a.txt" else json.dumps(words))
-        with patch("transformers.data.corpus_json.MAX_RECORD_CHARACTERS", 2**17):
+        with patch("transformers.data.corpus.json_reader.MAX_RECORD_CHARACTERS", 2**17):
             tracemalloc.start()
             self.addCleanup(tracemalloc.stop)
             blocks = plan_blocks(find_files([path], "train"), None, None)
@@ -216,6 +216,6 @@ class CorpusFilesTest(CorpusTestCase):
     @parameterized.expand([("jsonl", "json", '{"text": "%s"}'), ("csv", "csv", "text\n%s")])
     def test_record_over_the_limit_is_refused(self, suffix, module, template):
         path = self.write(f"a.{suffix}", template % ("word " * 100_000))
-        with patch(f"transformers.data.corpus_{module}.MAX_RECORD_CHARACTERS", 1000):
+        with patch(f"transformers.data.corpus.{module}_reader.MAX_RECORD_CHARACTERS", 1000):
             with self.assertRaisesRegex(ValueError, r"line \d: .*longer than the limit"):
                 self.read(path)

@@ -6,7 +6,7 @@ from parameterized import parameterized
 
 from tests.utils.corpus_helper import CorpusTestCase, make_documents, texts_of
 from transformers import CorpusArguments, HfArgumentParser
-from transformers.data.corpus_sampling import sample_documents
+from transformers.data.corpus.sampling import sample_documents
 
 
 DOCUMENTS = make_documents(1000)

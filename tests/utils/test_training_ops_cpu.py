@@ -15,8 +15,8 @@ from transformers.utils import cpu_memory
 if is_torch_available():
     import torch
 
-    from transformers.integrations import training_ops_cpu
-    from transformers.integrations.training_ops_cpu import CpuTrainingOps, sample_dropped
+    from transformers.integrations.t5_fast import ops_cpu
+    from transformers.integrations.t5_fast.ops_cpu import CpuTrainingOps, sample_dropped
 
 
 COUNT_PAGE_FAULTS = """
@@ -66,8 +66,8 @@ class SampleDroppedTest(TestCasePlus):
         self.assertAlmostEqual(mask.sum(1).var().item() / (50 * p * (1 - p)), 1, delta=0.12)
 
     def test_a_draw_that_falls_short_is_continued(self):
-        sample_gaps = training_ops_cpu._sample_gaps
-        with patch.object(training_ops_cpu, "_sample_gaps", lambda count, _, *rest: sample_gaps(count, 1, *rest)):
+        sample_gaps = ops_cpu._sample_gaps
+        with patch.object(ops_cpu, "_sample_gaps", lambda count, _, *rest: sample_gaps(count, 1, *rest)):
             self.assert_frequency(as_mask(sample_dropped(4000, 50, 0.3), 50), 0.3)
 
     def test_extreme_rates(self):
@@ -95,7 +95,7 @@ class CpuDropoutTest(TestCasePlus):
             factors.append((1 - as_mask(dropped, size)) / (1 - p))
             return dropped
 
-        with patch.object(training_ops_cpu, "sample_dropped", record):
+        with patch.object(ops_cpu, "sample_dropped", record):
             actual = operation(*(tensor.clone() for tensor in inputs), p)
         expected = formula(*inputs, *factors)
         direction = torch.randn_like(expected)
@@ -124,5 +124,5 @@ class CpuDropoutTest(TestCasePlus):
             factor = factor.view(3, 2, 5, 7).transpose(0, 1) if head_by_head else factor.view(2, 3, 5, 7)
             return ((query @ key.mT + bias + key_mask).softmax(-1) * factor) @ value
 
-        with patch.object(training_ops_cpu, "suits_onednn", return_value=head_by_head):
+        with patch.object(ops_cpu, "suits_onednn", return_value=head_by_head):
             self.assert_same(operation, formula, [(2, 3, 5, 4), (2, 3, 7, 4), (2, 3, 7, 4), (1, 3, 5, 7)], p)

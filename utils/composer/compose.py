@@ -9,27 +9,47 @@ from .patches import PACKAGE, Patch
 from .source import Source
 
 
+# The import system hands out whatever a module leaves under its name.
+ALIAS = '''"""This module is now `{module}`."""
+
+import sys
+from importlib import import_module
+
+from {module} import *  # For type checkers.
+
+
+sys.modules[__name__] = import_module("{module}")
+'''
+
+
 def compose(patches: Iterable[Patch], root: Path, upstream: Path) -> dict[str, str | Path]:
     """
     Works out how `patches` change the `transformers` package folder `upstream`. Writes nothing.
 
     Returns:
-        For each path in the package that differs, the new text of an upstream file or the `Path` of a module of ours.
+        For each path in the package that differs, the file's new text or the `Path` of a module of ours.
     """
-    return [{}, *compose_in_steps(patches, root, upstream)][-1]
+    steps = list(compose_in_steps(patches, root, upstream))
+    return steps[-1] if steps else {}
 
 
 def compose_in_steps(patches: Iterable[Patch], root: Path, upstream: Path) -> Iterator[dict[str, str | Path]]:
     """What `compose` would return for the first patch, for the first two, and so on."""
     edited: dict[str, Source] = {}
-    added: dict[str, Path] = {}
+    added: dict[str, str | Path] = {}
     for patch in patches:
         for module in patch.modules:
-            if (upstream / module).exists() or module in added:
-                raise ComposeError(f"patches/{patch.name}.toml adds {module}, which exists already. Rename it.")
+            # Patches that put modules into the same new package each bring its `__init__.py`.
+            if (upstream / module).exists() or (module in added and not module.endswith("/__init__.py")):
+                raise ComposeError(f"{patch.path} adds {module}, which exists already. Rename it.")
             added[module] = root / PACKAGE / module
-            if not added[module].is_file():
-                raise ComposeError(f"patches/{patch.name}.toml lists {PACKAGE}{module}, which does not exist.")
+            if not (root / PACKAGE / module).is_file():
+                raise ComposeError(f"{patch.path} lists {PACKAGE}{module}, which does not exist.")
+        for old, new in patch.moved.items():
+            module = f"{old.replace('.', '/')}.py"
+            if (upstream / module).exists() or (root / PACKAGE / module).exists():
+                raise ComposeError(f"{patch.path} says that {old} has moved, but {module} exists.")
+            added[module] = ALIAS.format(module=f"transformers.{new}")
         for number, edit in enumerate(patch.edit, 1):
             file = edit.get("file", "__init__.py")
             try:
@@ -39,5 +59,5 @@ def compose_in_steps(patches: Iterable[Patch], root: Path, upstream: Path) -> It
                 KINDS[edit["kind"]][0](edited[file], edit, root / PACKAGE)
             except (ComposeError, FileNotFoundError) as error:
                 kind = type(error) if isinstance(error, ComposeError) else ComposeError
-                raise kind(f"patches/{patch.name}.toml, edit {number} ({file}): {error}") from None
+                raise kind(f"{patch.path}, edit {number} ({file}): {error}") from None
         yield {**{file: source.text for file, source in edited.items()}, **added}

@@ -28,7 +28,8 @@ def _stamp(root: Path) -> bytes:
     inputs = [root / "pyproject.toml"]
     for folder in ("patches", PACKAGE, "utils/composer"):
         inputs += sorted(path for path in package_files(root / folder).values() if path.suffix in (".py", ".toml"))
-    return hashlib.sha256(b"".join(path.name.encode() + path.read_bytes() for path in inputs)).hexdigest().encode()
+    contents = (bytes(path.relative_to(root)) + path.read_bytes() for path in inputs)
+    return hashlib.sha256(b"".join(contents)).hexdigest().encode()
 
 
 def refresh(root: Path) -> None:

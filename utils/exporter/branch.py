@@ -8,7 +8,7 @@ import textwrap
 from functools import cache
 from pathlib import Path
 
-from composer.patches import PACKAGE, Patch, load_patches, with_needs
+from composer.patches import PACKAGE, Patch, exported_patches, with_needs
 
 from .commands import ExportError, git, run
 from .layout import destination, lay_out
@@ -63,7 +63,7 @@ def _message(patch: Patch) -> bytes:
 
 def export(feature: str, root: Path, checkout: Path) -> list[Patch]:
     """Checks out a new branch `feature` in `checkout`, and returns the patches that it holds, one for each commit."""
-    known = load_patches(root)
+    known = exported_patches(root)
     patches = with_needs([feature], known)
     _check_checkout(checkout, feature, list(known))
     commit = git(checkout, "rev-parse", "HEAD")

@@ -3,9 +3,10 @@
 import ast
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from importlib.util import resolve_name
 from pathlib import Path
 
-from composer.patches import PACKAGE, Patch
+from composer.patches import Patch
 
 from . import pages
 from .branch import ruff
@@ -16,15 +17,27 @@ from .layout import patch_tests
 TRACE = re.compile(r"composer|\.composed|_splice\b|\bpatches/|run_stock|stock_env|tests[./]fork|\bbenchmark/|\+fork")
 
 
-def _imported(code: str) -> set[str]:
-    """Every part of every dotted name in the imports of `code`."""
-    imports = [node for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Import | ast.ImportFrom)]
-    return {word for node in imports for word in re.findall(r"\w+", ast.unparse(node))}
+def module_name(path: str) -> str:
+    """The dotted name under which the file at `path` in a checkout is imported."""
+    return path.removeprefix("src/").removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+
+
+def imported_names(code: str, path: str) -> set[str]:
+    """The full dotted name of each module and member that `code`, the file at `path`, imports."""
+    package = module_name(path.rpartition("/")[0])
+    names = set()
+    for node in ast.walk(ast.parse(code)):
+        if isinstance(node, ast.Import):
+            names |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            module = resolve_name("." * node.level + (node.module or ""), package)
+            names |= {module, *(f"{module}.{alias.name}" for alias in node.names)}
+    return names
 
 
 def _provided(patch: Patch) -> set[str]:
-    modules = {Path(path).stem for path in patch.files if path.endswith(".py")}
-    return modules | {name for edit in patch.edit for name in edit.get("names", [])}
+    modules = {module_name(path) for path in patch.files if path.endswith(".py")}
+    return modules | {f"transformers.{name}" for edit in patch.edit for name in edit.get("names", [])}
 
 
 def inspect(exported: Sequence[Patch], known: Mapping[str, Patch], checkout: Path) -> Iterator[str]:
@@ -49,11 +62,8 @@ def inspect(exported: Sequence[Patch], known: Mapping[str, Patch], checkout: Pat
         if path.endswith(".py") or pages.is_page(path):
             text = (checkout / path).read_text("utf-8")
             code[path] = pages.snippets(text) if pages.is_page(path) else text
-    edited = {PACKAGE + edit.get("file", "__init__.py") for edit in patch.edit}
     present = {name for each in exported for name in _provided(each)}
     absent = {name: other.name for other in known.values() for name in _provided(other) - present}
     for place, text in code.items():
-        # Upstream's own files may import something with the name of a module of ours.
-        theirs = git(checkout, "show", f"HEAD~:{place}") if place in edited else ""
-        for name in sorted((_imported(text) - _imported(theirs)) & absent.keys()):
+        for name in sorted(imported_names(text, place) & absent.keys()):
             yield f"{place} imports {name}, so the patch needs {absent[name]}"

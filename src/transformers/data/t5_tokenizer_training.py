@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from ..utils import logging, requires_backends
-from .corpus_documents import cut_document
-from .corpus_sampling import sample_documents
+from .corpus.documents import cut_document
+from .corpus.sampling import sample_documents
 
 
 if TYPE_CHECKING:

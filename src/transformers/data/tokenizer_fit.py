@@ -10,8 +10,8 @@ import numpy as np
 
 from ..tokenization_utils_base import PreTrainedTokenizerBase
 from ..utils import logging
-from .corpus_encoding import DocumentEncoder, is_byte_tokenizer, special_token_ids
-from .corpus_sampling import sample_documents
+from .corpus.sampling import sample_documents
+from .corpus.tokenizing import DocumentEncoder, is_byte_tokenizer, special_token_ids
 
 
 logger = logging.get_logger(__name__)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..integrations.onednn import matmul
+from ..utils.onednn import matmul
 
 
 IGNORE_INDEX = -100

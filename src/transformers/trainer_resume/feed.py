@@ -11,8 +11,8 @@ from accelerate.data_loader import IterableDatasetShard
 from torch.utils.data import DataLoader, IterableDataset
 
 from ..utils import logging
+from .adapters.generator_search import find_generators, follows_seed_convention, is_library_code
 from .batches import IndexedBatches, Parcel, StreamBatches
-from .generator_search import find_generators, follows_seed_convention, is_library_code
 from .randomness import Noise, PrivateGlobals, get_global_states, get_state, set_global_states, set_state
 from .serialization import Channel, Frozen, Unsaveable, encode, fingerprint
 from .sources import Source

@@ -14,8 +14,8 @@ from ..trainer_callback import TrainerControl, TrainerState
 from ..trainer_utils import has_length
 from ..training_args import ParallelMode, TrainingArguments
 from ..utils import logging
+from .adapters.accelerate_loaders import TrackedLoader
 from .feed import OpenSource
-from .loaders import TrackedLoader
 from .position import Position
 from .serialization import Frozen, Unsaveable, encode
 from .sources import Source, is_stateful

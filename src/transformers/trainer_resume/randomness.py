@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from ..data.data_collator import DataCollatorForLanguageModeling
-from .generator_search import find_generators, follows_seed_convention
+from .adapters.generator_search import find_generators, follows_seed_convention
 
 
 def derive_seed(*key: object) -> int:

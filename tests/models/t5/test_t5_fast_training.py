@@ -13,7 +13,8 @@ if is_torch_available():
     from torch.utils._python_dispatch import TorchDispatchMode
 
     from transformers import Trainer, TrainingArguments
-    from transformers.integrations import onednn, t5_fast_training
+    from transformers.integrations.t5_fast import step as fast_step
+    from transformers.utils import onednn
 
 SIZES = {"vocab_size": 300, "d_model": 16, "d_kv": 8, "num_heads": 3, "d_ff": 24, "num_layers": 2}
 MODELS = [("t5", "relu"), ("t5", "gated-gelu"), ("t5", "silu"), ("mt5", "gated-gelu"), ("umt5", "gated-gelu")]
@@ -59,7 +60,7 @@ class FastTrainingCase(TestCasePlus):
     def setUp(self):
         super().setUp()
         # It would outlast the test.
-        patcher = patch.object(t5_fast_training, "keep_freed_memory")
+        patcher = patch.object(fast_step, "keep_freed_memory")
         self.keep_freed_memory = patcher.start()
         self.addCleanup(patcher.stop)
 
@@ -91,7 +92,7 @@ class FastEqualsPlainTest(FastTrainingCase):
 
     @parameterized.expand(MODELS)
     def test_with_the_operations_of_accelerators(self, *model):
-        with patch.object(t5_fast_training, "CpuTrainingOps", t5_fast_training.TrainingOps):
+        with patch.object(fast_step, "CpuTrainingOps", fast_step.TrainingOps):
             self.assert_fast_equals_plain(make_model(*model), make_batch())
 
     def test_bfloat16(self):
@@ -152,8 +153,8 @@ class FastDropoutTest(FastTrainingCase):
         model.enable_fast_training()
         torch.manual_seed(1)
         with (
-            patch.object(t5_fast_training, "CpuTrainingOps", getattr(t5_fast_training, ops_name)),
-            patch("transformers.integrations.training_ops_cpu.sample_dropped", sample_like_torch),
+            patch.object(fast_step, "CpuTrainingOps", getattr(fast_step, ops_name)),
+            patch("transformers.integrations.t5_fast.ops_cpu.sample_dropped", sample_like_torch),
         ):
             self.assert_near(step(model, batch)[1], expected)
 
@@ -184,7 +185,7 @@ class OrdinaryPathTest(FastTrainingCase):
         self.plain, self.batch = make_model(), make_batch()
         self.model = copy.deepcopy(self.plain)
         self.model.enable_fast_training()
-        t5_fast_training.logger.warning_once.cache_clear()
+        fast_step.logger.warning_once.cache_clear()
 
     def test_callers_who_want_logits_get_them(self):
         expected = self.plain(**self.batch).logits
@@ -197,7 +198,7 @@ class OrdinaryPathTest(FastTrainingCase):
         self.assertTrue(torch.equal(self.model(**self.batch, labels=labels).logits, expected))
 
     def assert_ordinary(self, reason, **arguments):
-        with self.assertLogs(t5_fast_training.logger, "WARNING") as logs:
+        with self.assertLogs(fast_step.logger, "WARNING") as logs:
             outputs = self.model(**{**self.batch, **arguments})
         self.assertIn(reason, logs.output[0])
         self.assertIsNotNone(outputs.logits)
@@ -302,7 +303,7 @@ class FastCompileTest(FastTrainingCase):
             return graph
 
         with (
-            patch("transformers.integrations.t5_fast_layers._compiled", compiled),
+            patch("transformers.integrations.t5_fast.layers._compiled", compiled),
             patch("transformers.loss.loss_chunked._compiled", lambda function: function),
         ):
             self.assert_fast_equals_plain(model, make_batch(), compile=True)

@@ -4,7 +4,7 @@ from parameterized import parameterized
 
 from tests.utils.corpus_helper import CorpusTestCase, make_documents
 from transformers import AutoTokenizer, train_t5_tokenizer
-from transformers.data.corpus_demo import demonstration_documents
+from transformers.data.corpus.demo import demonstration_documents
 from transformers.testing_utils import require_sentencepiece, require_tokenizers
 
 

@@ -1,0 +1,1 @@
+"""The noise of denoising objectives, and the collators that add it."""

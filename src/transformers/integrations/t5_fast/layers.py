@@ -1,0 +1,163 @@
+"""T5's stacks for a training step. They read the weights of the ordinary modules and never call those modules."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from ...activations import NewGELUActivation
+from .ops import TrainingOps
+
+
+Ops = type[TrainingOps]
+# T5, mT5 and umT5 have modules of the same layout, but no class in common.
+Module = Any
+
+
+def run_stack(
+    ops: Ops,
+    stack: Module,
+    embeddings: torch.Tensor,
+    key_mask: torch.Tensor | None,
+    memory: torch.Tensor | None = None,
+    memory_mask: torch.Tensor | None = None,
+    compile: bool = False,
+) -> torch.Tensor:
+    """
+    The last hidden states of an encoder, or of a decoder that attends to `memory`.
+
+    The masks come from [`additive_mask`].
+    """
+    block_function = _decoder_block if stack.is_decoder else _encoder_block
+    if compile:
+        # All blocks of a stack share one compiled graph, so compiling takes the same time at any depth.
+        block_function = _compiled(block_function)
+
+    batch_size, length, _ = embeddings.shape
+    hidden = ops.dropout(embeddings.flatten(0, 1), _rate(stack.dropout))
+    memory = None if memory is None else memory.flatten(0, 1)
+    for block in stack.block:
+        attention = block.layer[0].SelfAttention
+        if attention.has_relative_attention_bias:
+            bias = _position_bias(attention, length)
+        run_block = partial(block_function, ops, block, batch_size)
+        arguments = (hidden, bias, key_mask) + ((memory, memory_mask) if stack.is_decoder else ())
+        if block.gradient_checkpointing and block.training:
+            hidden = block._gradient_checkpointing_func(run_block, *arguments)
+        else:
+            hidden = run_block(*arguments)
+    hidden = ops.dropout(_norm(ops, stack.final_layer_norm, hidden), _rate(stack.dropout))
+    return hidden.view(batch_size, length, -1)
+
+
+def additive_mask(mask: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor | None:
+    """Turns a padding mask of shape `(batch, length)` into a term of the attention scores."""
+    if mask is None:
+        return None
+    return torch.zeros_like(mask, dtype=dtype).masked_fill_(mask == 0, _masked_score(mask.device))[:, None, None, :]
+
+
+def _masked_score(device: torch.device) -> float:
+    """Far below any real score, yet finite when two masks add up, in whichever precision attention runs."""
+    is_half = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type) == torch.float16
+    return -3e4 if is_half else -1e9
+
+
+@cache
+def _compiled(function: Callable) -> Callable:
+    return torch.compile(function)
+
+
+def _position_bias(attention: Module, length: int) -> torch.Tensor:
+    # The bias depends only on the distance, so one row that spans all distances holds every value.
+    row = attention.compute_bias(1, 2 * length - 1, past_seen_tokens=length - 1)[:, :, 0]
+    if attention.is_decoder:
+        row = F.pad(row[..., :length], (0, length - 1), value=_masked_score(row.device))
+    # Repeating that row, and reading it back in rows that are one shorter, shifts each row by one.
+    repeated = F.pad(row, (0, 1)).repeat(1, 1, length)[..., :-length]
+    return repeated.unflatten(-1, (length, 2 * length - 1))[..., length - 1 :].contiguous()
+
+
+def _encoder_block(
+    ops: Ops, block: Module, batch_size: int, hidden: torch.Tensor, bias: torch.Tensor, key_mask: torch.Tensor | None
+) -> torch.Tensor:
+    hidden = _self_attention(ops, block.layer[0], batch_size, hidden, bias, key_mask)
+    return _feed_forward(ops, block.layer[1], hidden)
+
+
+def _decoder_block(
+    ops: Ops,
+    block: Module,
+    batch_size: int,
+    hidden: torch.Tensor,
+    bias: torch.Tensor,
+    key_mask: torch.Tensor | None,
+    memory: torch.Tensor,
+    memory_mask: torch.Tensor | None,
+) -> torch.Tensor:
+    hidden = _self_attention(ops, block.layer[0], batch_size, hidden, bias, key_mask)
+    layer = block.layer[1]
+    attention = layer.EncDecAttention
+    (query,) = _project(ops, _norm(ops, layer.layer_norm, hidden), attention.q)
+    key, value = _project(ops, memory, attention.k, attention.v)
+    output = _attend(ops, attention, batch_size, (query, key, value), None, memory_mask)
+    hidden = hidden + ops.dropout(output, _rate(layer.dropout))
+    return _feed_forward(ops, block.layer[2], hidden)
+
+
+def _self_attention(
+    ops: Ops, layer: Module, batch_size: int, hidden: torch.Tensor, bias: torch.Tensor, key_mask: torch.Tensor | None
+) -> torch.Tensor:
+    attention = layer.SelfAttention
+    states = _project(ops, _norm(ops, layer.layer_norm, hidden), attention.q, attention.k, attention.v)
+    return hidden + ops.dropout(_attend(ops, attention, batch_size, states, bias, key_mask), _rate(layer.dropout))
+
+
+def _attend(
+    ops: Ops,
+    attention: Module,
+    batch_size: int,
+    states: tuple[torch.Tensor, ...],
+    bias: torch.Tensor | None,
+    key_mask: torch.Tensor | None,
+) -> torch.Tensor:
+    shape = (batch_size, -1, attention.n_heads, attention.key_value_proj_dim)
+    query, key, value = (tensor.view(shape).transpose(1, 2) for tensor in states)
+    output = ops.attention(query, key, value, bias, key_mask, attention.dropout if attention.training else 0.0)
+    return ops.linear(output.transpose(1, 2).reshape(-1, attention.inner_dim), attention.o.weight)
+
+
+def _feed_forward(ops: Ops, layer: Module, hidden: torch.Tensor) -> torch.Tensor:
+    dense = layer.DenseReluDense
+    normed, p = _norm(ops, layer.layer_norm, hidden), _rate(dense.dropout)
+    if hasattr(dense, "wi_0"):
+        gate, inner = _project(ops, normed, dense.wi_0, dense.wi_1)
+        inner = ops.dropout(_activate(dense.act, gate) * inner, p)
+    elif isinstance(dense.act, nn.ReLU):
+        inner = ops.relu_dropout(ops.linear(normed, dense.wi.weight), p)
+    else:
+        inner = ops.dropout(_activate(dense.act, ops.linear(normed, dense.wi.weight)), p)
+    return hidden + ops.dropout(ops.linear(inner, dense.wo.weight), _rate(layer.dropout))
+
+
+def _activate(activation: nn.Module, inputs: torch.Tensor) -> torch.Tensor:
+    # The same function in one kernel instead of eight.
+    return F.gelu(inputs, approximate="tanh") if isinstance(activation, NewGELUActivation) else activation(inputs)
+
+
+def _project(ops: Ops, inputs: torch.Tensor, *linears: nn.Linear) -> tuple[torch.Tensor, ...]:
+    """Applies equally wide projections of the same input as one product."""
+    if len(linears) == 1:
+        return (ops.linear(inputs, linears[0].weight),)
+    return ops.linear(inputs, torch.cat([linear.weight for linear in linears])).chunk(len(linears), dim=1)
+
+
+def _norm(ops: Ops, norm: Module, hidden: torch.Tensor) -> torch.Tensor:
+    return ops.rms_norm(hidden, norm.weight, norm.variance_epsilon)
+
+
+def _rate(dropout: nn.Dropout) -> float:
+    return dropout.p if dropout.training else 0.0

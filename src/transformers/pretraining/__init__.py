@@ -1,0 +1,1 @@
+"""Pretraining an encoder-decoder in one call. `run` is the way in."""

@@ -1,0 +1,1 @@
+"""What a model is asked to learn. Each objective is one file."""

@@ -1,0 +1,100 @@
+"""Puts a `Feed` under the training data loader, leaving accelerate to shard, dispatch and move the batches."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard
+from accelerate.utils import send_to_device
+from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe
+
+from ..feed import Feed, OpenSource
+
+
+class _ReadAhead:
+    """Gives a loader that accelerate has not prepared the same notice of its end: `end_of_dataloader`."""
+
+    def __init__(self, feed: Feed) -> None:
+        self.feed, self.end_of_dataloader = feed, False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.feed, name)
+
+    def __len__(self) -> int:
+        return len(self.feed)
+
+    def __iter__(self) -> Iterator[Any]:
+        batches, end = iter(self.feed), object()
+        following = next(batches, end)
+        while following is not end:
+            batch, following = following, next(batches, end)
+            self.end_of_dataloader = following is end
+            yield batch
+
+
+class Filler:
+    """
+    The first rows of an epoch, with which a dispatcher fills up its last batch.
+
+    A resumed dispatcher would take the first rows that it sees. They are the first thing that it slices, so this
+    stands in for its `slice_fn`.
+    """
+
+    def __init__(self, dispatcher: Any) -> None:
+        self._slice, self._device = dispatcher.slice_fn, dispatcher.state.device
+        self.begin()
+
+    def begin(self) -> None:
+        self.rows: Any = None
+        self._is_first = True
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        rows = self._slice(*args, **kwargs)
+        if self._is_first:
+            self._is_first = False
+            rows = self.rows = rows if self.rows is None else send_to_device(self.rows, self._device)
+        return rows
+
+
+class TrackedLoader:
+    """
+    Attributes:
+        loader: What to iterate over: a copy of `original` that reads from `feed`, or else `original` itself.
+        feed (`Feed`, *optional*): Missing if `original` is of a class whose workings we do not know.
+        filler (`Filler`, *optional*): For a dispatcher that fills up its last batch.
+        is_dispatched (`bool`): Whether the first process reads for all.
+        fan_in (`int`): How many of the feed's batches make one of the loader's.
+    """
+
+    def __init__(self, original: Any, seed: int, rank: int, open_source: OpenSource) -> None:
+        self.loader = original
+        self.feed: Feed | None = None
+        self.filler: Filler | None = None
+        self.is_dispatched, self.fan_in = False, 1
+
+        is_prepared = type(original) in (DataLoaderShard, DataLoaderDispatcher)
+        base = original.base_dataloader if is_prepared else original
+        if type(base) is not DataLoader or isinstance(base.dataset, IterDataPipe | MapDataPipe):
+            return
+        self.feed = Feed(base, seed, rank, open_source)
+        if not is_prepared:
+            self.loader = _ReadAhead(self.feed)
+            return
+        self.loader = object.__new__(type(original))
+        vars(self.loader).update(vars(original), base_dataloader=self.feed)
+        if type(original) is DataLoaderDispatcher and original.state.num_processes > 1:
+            self.is_dispatched = True
+            if not original.split_batches and not getattr(original, "submesh_tp", None):
+                self.fan_in = original.state.num_processes
+            if not original._drop_last:
+                self.filler = self.loader.slice_fn = Filler(original)
+
+    def begin(self, epoch: int) -> None:
+        if self.feed is not None:
+            self.feed.begin(epoch)
+            self.loader.end_of_dataloader = False
+        if self.filler is not None:
+            self.filler.begin()
+
+    def commit(self, batches: int) -> None:
+        if self.feed is not None:
+            self.feed.commit(batches * self.fan_in)

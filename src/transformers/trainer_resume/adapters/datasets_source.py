@@ -1,0 +1,119 @@
+"""One worker's pass over a `datasets` stream."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Any
+
+from torch.utils.data import get_worker_info
+
+from ...utils import is_datasets_available
+from ..randomness import Noise
+from ..serialization import Unsaveable
+from ..sources import Source, is_stateful
+
+
+def _steps() -> ModuleType:
+    # Imported late, because it needs `datasets`, and fails on a release that lacks what it builds on.
+    from . import datasets_steps
+
+    return datasets_steps
+
+
+class DatasetsSource(Source):
+    """Reads a `datasets.IterableDataset`, and seeds each call of its functions from that call's place in it."""
+
+    remembers = False
+
+    def describe(self) -> str:
+        return _steps().describe(self.dataset)
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        with self.noise.borrowed():
+            yield
+
+    def open(self, epoch: int, worker: int, state: Any = None) -> Iterator[Any]:
+        self._stream = _steps().resumable_copy(self.dataset, self.noise, epoch, self.rank)
+        if state is not None:
+            self._stream.load_state_dict(state)
+        return iter(self._stream)
+
+    def state(self) -> Any:
+        state = self._stream.state_dict()
+        if get_worker_info() is None:
+            _steps().publish_state(self.dataset, state)
+        return state
+
+
+class WrapperSource(Source):
+    """
+    Reads a user's iterable whose `state_dict` relies on those of the shuffled `datasets` streams in its attributes,
+    which would lose their buffers. While it is being read, exact copies take their place.
+    """
+
+    def __init__(self, dataset: Any, noise: Noise, rank: int | None, streams: dict[str, Any]) -> None:
+        super().__init__(dataset, noise, rank)
+        self._noises = {name: Noise(stream, noise.seed) for name, stream in streams.items()}
+        self._swaps: dict[str, tuple[Any, Any]] = {}
+
+    def _swap(self, to_copies: bool) -> None:
+        for name, pair in self._swaps.items():
+            old, new = pair if to_copies else reversed(pair)
+            if vars(self.dataset).get(name) is old:
+                vars(self.dataset)[name] = new
+
+    @contextmanager
+    def _copies(self) -> Iterator[None]:
+        self._swap(to_copies=True)
+        try:
+            yield
+        finally:
+            self._swap(to_copies=False)
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        with super().reading(), self._copies():
+            yield
+
+    def open(self, epoch: int, worker: int, state: Any = None) -> Iterator[Any]:
+        self._swap(to_copies=False)
+        self._swaps = {
+            name: (noise.owner, _steps().resumable_copy(noise.owner, noise, epoch, None))
+            for name, noise in self._noises.items()
+        }
+        self._swap(to_copies=True)
+        return super().open(epoch, worker, state)
+
+    def state(self) -> Any:
+        with self._copies():
+            return super().state()
+
+
+def open_source(dataset: Any, noise: Noise, rank: int | None) -> Source:
+    """The best `Source` for `dataset`. One that has to be replayed knows why."""
+    source = Source(dataset, noise, rank)
+    if not is_datasets_available():
+        return source
+    import datasets
+
+    try:
+        if is_stateful(dataset):
+            shuffled = {
+                name: value
+                for name, value in getattr(dataset, "__dict__", {}).items()
+                if isinstance(value, datasets.IterableDataset) and _steps().has_shuffle_buffer(value)
+            }
+            for stream in shuffled.values():
+                _steps().check_datasets(stream)
+            return WrapperSource(dataset, noise, rank, shuffled) if shuffled else source
+        if isinstance(dataset, datasets.IterableDataset):
+            if type(dataset).__iter__ is not datasets.IterableDataset.__iter__:
+                raise Unsaveable(f"`{type(dataset).__name__}` has an `__iter__` of its own, but no `state_dict`")
+            _steps().check_datasets(dataset)
+            return DatasetsSource(dataset, noise, rank)
+    except Unsaveable as problem:
+        source.problem = str(problem)
+    except (AttributeError, ImportError, KeyError, TypeError) as error:
+        source.problem = f"Trainer does not know the streams of `datasets` {datasets.__version__} ({error!r})"
+    return source
