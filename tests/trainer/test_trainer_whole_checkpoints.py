@@ -51,6 +51,20 @@ class WholeCheckpointsTest(TestCasePlus):
             self.assertEqual(weights_after(make_trainer(self.folder), True), self.expected)
         self.assertRegex(log.out, f"Passing over .*checkpoint-3.*{name} is cut short")
 
+    @parameterized.expand([("optimizer.pt", bytes(5000)), ("tokenizer.json", b'{"version": "1'), ("config.json", b"")])
+    def test_damage_that_shows_without_checksums(self, name, content):
+        (self.newest / name).write_bytes(content)
+        self.assertEqual(self.last(), "checkpoint-2")
+
+    def test_damage_that_only_checksums_show(self):
+        make_trainer(self.folder, save_checksums=True).train()
+        weights = self.folder / "checkpoint-4/model.safetensors"
+        weights.write_bytes(weights.read_bytes()[:-4] + bytes(4))
+        with self.assertRaisesRegex(ValueError, "model.safetensors.*checkpoint-3"):
+            make_trainer(self.folder).train(str(weights.parent))
+        self.assertEqual(weights_after(make_trainer(self.folder), True), self.expected)
+        self.assertEqual(self.last(), "checkpoint-4", "saved again without checksums, it does not keep the old ones")
+
     def test_another_process_had_not_finished(self):
         for step, ranks in [(2, [0, 1]), (3, [0])]:
             for rank in ranks:

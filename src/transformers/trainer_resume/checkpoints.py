@@ -2,7 +2,8 @@
 Tells whole checkpoints from those that a kill has torn, and keeps a whole one on disk at every moment of a save.
 
 `trainer_state.json` is written last, and each process ends its share with its random state. That is true of every
-release, so a checkpoint is judged by its files alone, without loading them.
+release, so a checkpoint is judged by its files alone, without loading them. The one that a run is about to resume from
+is also held to its checksums, if it has any.
 """
 
 import json
@@ -14,23 +15,24 @@ import zipfile
 from pathlib import Path
 
 from ..utils import logging
+from .checksums import CHECKSUMS_NAME, JIT_MARK_NAME, find_changed_file
 
 
 logger = logging.get_logger(__name__)
 
 _STATE_NAME = "trainer_state.json"
-_JIT_MARK_NAME = "checkpoint-is-incomplete.txt"
 # The underscore keeps it out of what is pushed to the Hub.
 _REPLACED = "_replaced-"
 _CHECKPOINT = re.compile(rf"({_REPLACED})?checkpoint-(\d+)")
 _TORCH_FILE = re.compile(r"(optimizer|scheduler|scaler|rng_state|pytorch_model|adapter_model).*\.(pt|pth|bin)")
 _WEIGHTS = ("*.safetensors", "*/*.safetensors", "*model*", "*/*model*", "user_content.pt")
+_JSON_NAMES = ("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json")
 _SECONDS_FOR_OTHER_PROCESSES = 10
 
 
 def _is_cut_short(file: Path) -> bool:
     try:
-        if file.name == _STATE_NAME:
+        if file.suffix == ".json":
             json.loads(file.read_bytes())
         elif file.suffix == ".safetensors":
             with file.open("rb") as stream:
@@ -41,7 +43,8 @@ def _is_cut_short(file: Path) -> bool:
         elif _TORCH_FILE.fullmatch(file.name):
             with file.open("rb") as stream:
                 # A zip archive ends with its directory. torch's older format has no such mark.
-                return b"PK".startswith(stream.read(2)) and not zipfile.is_zipfile(stream)
+                start = stream.read(2)
+                return start == bytes(2) or (b"PK".startswith(start) and not zipfile.is_zipfile(stream))
     except (OSError, ValueError):
         return True
     return False
@@ -52,7 +55,15 @@ def find_damage(checkpoint: str | os.PathLike) -> str | None:
     if not Path(checkpoint, _STATE_NAME).is_file():
         return f"it has no {_STATE_NAME}"
     files = sorted(file for file in Path(checkpoint).iterdir() if file.is_file())
+    files = [file for file in files if file.suffix != ".json" or file.name == _STATE_NAME]
     return next((f"{file.name} is cut short" for file in files if _is_cut_short(file)), None)
+
+
+def _examine(checkpoint: str | os.PathLike) -> str | None:
+    """Like `find_damage`, but reads whole files."""
+    files = (Path(checkpoint, name) for name in _JSON_NAMES)
+    cut = (f"{file.name} is cut short" for file in files if file.exists() and _is_cut_short(file))
+    return find_damage(checkpoint) or find_changed_file(checkpoint) or next(cut, None)
 
 
 def _checkpoints(folder: str | os.PathLike) -> list[Path]:
@@ -80,7 +91,7 @@ def _find_gap(checkpoint: Path) -> str | None:
 
 def find_whole_checkpoint(folder: str | os.PathLike) -> str | None:
     """
-    The newest checkpoint in `folder` whose save was finished. Warns of each newer one that it passes over.
+    The newest checkpoint in `folder` whose save was finished and is undamaged. Warns of each newer one that it passes over.
 
     Args:
         folder (`str` or `os.PathLike`):
@@ -92,8 +103,8 @@ def find_whole_checkpoint(folder: str | os.PathLike) -> str | None:
     flaws: dict[Path, str] = {}
     chosen = None
     for checkpoint in _checkpoints(folder):
-        damage = find_damage(checkpoint)
-        mark = f"it has {_JIT_MARK_NAME}" if (checkpoint / _JIT_MARK_NAME).exists() else None
+        damage = _examine(checkpoint)
+        mark = f"it has {JIT_MARK_NAME}" if (checkpoint / JIT_MARK_NAME).exists() else None
         if (flaw := damage or mark or _find_gap(checkpoint)) is None:
             chosen = checkpoint
             break
@@ -103,14 +114,14 @@ def find_whole_checkpoint(folder: str | os.PathLike) -> str | None:
     for checkpoint, flaw in flaws.items():
         if checkpoint == chosen:
             break
-        logger.warning(f"Passing over {checkpoint}, whose save was not finished: {flaw}.")
+        logger.warning(f"Passing over {checkpoint}, which is not whole: {flaw}.")
     return None if chosen is None else os.path.join(folder, chosen.name)
 
 
 def check_checkpoint(checkpoint: str) -> None:
     """Raises a `ValueError` that names the way out if `checkpoint` is torn."""
-    if damage := find_damage(checkpoint):
-        others = (path for path in _checkpoints(Path(checkpoint).parent) if not find_damage(path))
+    if damage := _examine(checkpoint):
+        others = (path for path in _checkpoints(Path(checkpoint).parent) if not _examine(path))
         whole = next(others, None)
         advice = f"The newest whole one is {whole}" if whole else "There is no whole one beside it; start a new run"
         raise ValueError(f"Can't find a valid checkpoint at {checkpoint}: {damage}. {advice}.")
@@ -136,6 +147,7 @@ def begin_save(checkpoint: str) -> None:
     path = Path(checkpoint)
     if find_damage(path):
         (path / _STATE_NAME).unlink(missing_ok=True)
+        (path / CHECKSUMS_NAME).unlink(missing_ok=True)
         return
     aside = path.with_name(_REPLACED + path.name)
     shutil.rmtree(aside, ignore_errors=True)
@@ -144,6 +156,7 @@ def begin_save(checkpoint: str) -> None:
     except OSError as error:  # Some object stores cannot rename a folder.
         logger.warning_once(f"Overwriting a checkpoint in place, because it cannot be moved aside: {error}")  # type: ignore[attr-defined]
         (path / _STATE_NAME).unlink()
+        (path / CHECKSUMS_NAME).unlink(missing_ok=True)
     path.mkdir(exist_ok=True)
 
 
@@ -162,6 +175,7 @@ def finish_save(checkpoint: str, world_size: int) -> None:
             continue
         # Overwriting in place would have kept the files that only callbacks and subclasses know of.
         (aside / _STATE_NAME).unlink(missing_ok=True)
+        (aside / CHECKSUMS_NAME).unlink(missing_ok=True)
         for entry in list(aside.iterdir()):
             if original.is_dir() and not (original / entry.name).exists():
                 entry.rename(original / entry.name)
