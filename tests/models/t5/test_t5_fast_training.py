@@ -204,6 +204,18 @@ class OrdinaryPathTest(FastTrainingCase):
         self.assertIsNotNone(outputs.logits)
         return outputs
 
+    def test_a_forward_of_ones_own(self):
+        class Own(type(self.model)):
+            def forward(self, **inputs):
+                return super().forward(**inputs)
+
+        self.model.__class__ = Own
+        self.assert_ordinary("Own")
+
+    def test_a_module_swapped_for_another_of_torchs(self):
+        self.model.encoder.final_layer_norm = torch.nn.LayerNorm(16)
+        self.assert_ordinary("encoder.final_layer_norm")
+
     def test_arguments_that_it_cannot_serve(self):
         self.assertEqual(
             len(self.assert_ordinary("output_hidden", output_hidden_states=True).decoder_hidden_states), 3

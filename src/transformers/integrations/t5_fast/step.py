@@ -24,6 +24,11 @@ Pair = tuple[Any, Any]
 # `Trainer` passes the first, and neither changes what the model computes.
 _NEUTRAL_ARGUMENTS = ("num_items_in_batch", "return_dict")
 _STANDARD_MODULES = ("torch.nn.modules.", "transformers.models.", "transformers.activations")
+_ROLES: dict[str, type] = {
+    **dict.fromkeys(("q", "k", "v", "o", "wi", "wi_0", "wi_1", "wo", "lm_head"), nn.Linear),
+    **dict.fromkeys(("shared", "embed_tokens", "relative_attention_bias"), nn.Embedding),
+    "dropout": nn.Dropout,
+}
 
 
 @dataclass(frozen=True)
@@ -88,10 +93,13 @@ def _obstacle_in_model(model: Module) -> str | None:
     """The fast step reads weights without calling their modules, so it would skip whatever was added to those."""
     if model.shared.weight.dtype == torch.float16:
         return "the weights are in float16, where T5 has to clamp its activations"
+    # It may read the logits.
+    if not type(model).forward.__module__.startswith(_STANDARD_MODULES):
+        return f"{type(model).__name__} has a `forward` of its own"
     for name, module in model.named_modules():
         if module is model:
             continue
-        if not type(module).__module__.startswith(_STANDARD_MODULES):
+        if not _is_as_built(name, module):
             return f"`{name}` is a {type(module).__name__}"
         # Embeddings are called if they have hooks, as they do under activation checkpointing.
         if _is_hooked(module) and not isinstance(module, nn.Embedding):
@@ -103,6 +111,16 @@ def _obstacle_in_model(model: Module) -> str | None:
         ):
             return f"`{name}` has a bias, or a weight of another type than the embedding's"
     return None
+
+
+def _is_as_built(name: str, module: nn.Module) -> bool:
+    """A module that was swapped for another of torch's, say a norm for `nn.LayerNorm`, would be computed as T5's."""
+    role, origin = name.rpartition(".")[2], type(module).__module__
+    if role in _ROLES:
+        return type(module) is _ROLES[role]
+    if role == "layer":
+        return len(module) == (3 if name.startswith("decoder.") else 2)  # type: ignore[arg-type]
+    return origin.startswith(_STANDARD_MODULES if role in ("act", "block") else "transformers.models.")
 
 
 def _is_hooked(module: nn.Module) -> bool:
