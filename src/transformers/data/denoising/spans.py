@@ -5,6 +5,8 @@ A batch is one flat array in which each row is followed by a slot for its EOS to
 handled at once, and a span is a start and a stop in that array.
 """
 
+from bisect import bisect_right
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -53,9 +55,9 @@ def compute_input_and_target_lengths(
         masked, spans = count_noise(raw, noise_density, mean_noise_span_length)
         return int(raw - masked + spans + 1), int(masked + spans + 1)
 
-    raw = inputs_length - 1
-    while lengths(raw + 1)[0] <= inputs_length:
-        raw += 1
+    # A longer row never gives a shorter input, and its kept tokens alone are too many at the upper end.
+    candidates = range(inputs_length - 1, int((inputs_length + 1) / (1 - noise_density)) + 1)
+    raw = candidates[bisect_right(candidates, inputs_length, lo=1, key=lambda raw: lengths(raw)[0]) - 1]
     inputs, labels = lengths(raw)
     return (raw - 1, labels - 1) if noise_density == 0.5 and labels > inputs else (raw, labels)
 
