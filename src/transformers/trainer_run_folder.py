@@ -1,4 +1,4 @@
-"""Decides where a training script writes, so that it neither fails on an earlier run nor destroys it unasked."""
+"""Where copies of the first release's `run_t5_mlm.py` write. It guesses from files; new code should call `pretrain`."""
 
 import json
 import re

@@ -97,6 +97,10 @@ def test_a_wheel_built_from_a_git_url_is_complete_runs_the_example_and_uninstall
     environment.run(example, "--max_steps", "2", "--use_cpu", "--output_dir", tmp_path / "run")
     assert json.loads((tmp_path / "run/config.json").read_text(encoding="utf-8"))["transformers_version"] == VERSION
 
+    command = environment.python.with_name("transformers")
+    run(command, "pretrain", "--max_steps", "2", "--use_cpu", cwd=tmp_path)
+    assert (tmp_path / "t5-mlm/model.safetensors").read_bytes() == (tmp_path / "run/model.safetensors").read_bytes()
+
     environment.run("-m", "pip", "uninstall", "-y", "transformers")
     assert environment.files() == before
 

@@ -5,6 +5,7 @@ import inspect
 import json
 import runpy
 import shutil
+import sys
 import tarfile
 from pathlib import Path
 
@@ -13,7 +14,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.fork.release.record import COMMANDS, HERE, run_released_script
-from transformers import TrainerCallback, trainer
+from transformers import TrainerCallback, pretrain, trainer
 
 
 EXAMPLE = Path(__file__).parents[2] / "examples/pytorch/run_t5_mlm.py"
@@ -69,7 +70,7 @@ def test_public_names_keep_their_paths_and_parameters(module):
 
 def test_the_script_has_every_flag(capsys):
     with pytest.raises(SystemExit):
-        run_example(["--help"])
+        run_example(["--help_all"])
     assert FLAGS.keys() <= {word.strip(",[]") for word in capsys.readouterr().out.split()}
 
 
@@ -88,3 +89,38 @@ def test_the_released_script_gives_the_released_run_and_todays_script_the_same_b
     run_example([*COMMANDS[name], "--output_dir", "today"])
     assert curve("today") == curve(name)
     assert Path("today/model.safetensors").read_bytes() == Path(name, "model.safetensors").read_bytes()
+
+
+def test_a_stored_run_resumes_by_the_flag_alone(steps):
+    run_example(["--resume_from_checkpoint", "streamed-muon"])
+    assert steps == [5, 6, 7, 8]
+    assert_ends_as_released("streamed-muon")
+
+
+def test_a_finished_stored_run_stays_as_it_is_and_can_be_scored_and_made_longer(steps):
+    folder = Path("finished/packed-muon")
+    before = {path: path.read_bytes() for path in folder.rglob("*.*")}
+    run_example(["--resume_from_checkpoint", str(folder)])
+    assert (steps, {path: path.read_bytes() for path in folder.rglob("*.*")}) == ([], before)
+    score = pretrain(
+        folder, do_eval=True, train_file="corpus.txt", max_eval_samples=4, use_cpu=True, cache_dir="cache"
+    )
+    assert score.metrics["eval_loss"] == pytest.approx(
+        json.loads(before[folder / "eval_results.json"])["eval_loss"], abs=1e-4
+    )
+    run_example(["--resume_from_checkpoint", str(folder), "--max_steps", "10"])
+    assert steps == [9, 10]
+
+
+@pytest.mark.parametrize("extra", ["--data_seed 0", "--overwrite_output_dir"])
+def test_flags_that_the_release_read_differently_still_continue_its_run(steps, extra):
+    flags = [*COMMANDS["streamed-muon"], *extra.split(), "--output_dir", "run"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(trainer.Trainer, "save_state", lambda _: sys.exit())
+        with pytest.raises(SystemExit):
+            run_released_script(flags)
+    shutil.rmtree("run/checkpoint-8")
+    expected = Path("run/model.safetensors").read_bytes()
+    Path("run/model.safetensors").unlink()
+    run_example(flags)
+    assert (steps[8:], Path("run/model.safetensors").read_bytes()) == ([5, 6, 7, 8], expected)

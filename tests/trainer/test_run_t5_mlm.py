@@ -11,13 +11,22 @@ from unittest.mock import patch
 
 from parameterized import parameterized
 
-from transformers import AutoConfig, AutoModelForSeq2SeqLM, ByT5Tokenizer, T5Config, is_torch_available
-from transformers.testing_utils import TestCasePlus, get_torch_dist_unique_port, require_torch, require_torch_gpu, slow
+from transformers import AutoModelForSeq2SeqLM, ByT5Tokenizer, T5Config, is_torch_available, logging
+from transformers.testing_utils import (
+    CaptureLogger,
+    TestCasePlus,
+    get_torch_dist_unique_port,
+    require_torch,
+    require_torch_gpu,
+    slow,
+)
 
 
 if is_torch_available():
     import torch
     from safetensors.torch import load_file
+
+    from transformers import Trainer, pretrain
 
 SCRIPT = next(Path(__file__).parents[2].glob("examples/pytorch/**/run_t5_mlm.py"))
 SMALL = "--config_overrides vocab_size=200,d_model=32,d_kv=8,d_ff=32,num_layers=1,dropout_rate=0.1"
@@ -53,22 +62,29 @@ class RunT5MLMTest(TestCasePlus):
         spec.loader.exec_module(self.example)
 
     def run_example(self, flags):
-        """Runs the script in this process, keeps its Trainer, and returns what the script logged."""
+        """Runs the script in this process, keeps its Trainer, and returns what the script printed."""
 
-        def make_trainer(**arguments):
-            self.trainer = trainer_class(**arguments)
-            return self.trainer
+        def keep_trainer(trainer, *args, **kwargs):
+            self.trainer = trainer
+            set_up(trainer, *args, **kwargs)
 
-        trainer_class = self.example.T5MLMTrainer
+        set_up = Trainer.__init__
         with (
             patch.object(sys, "argv", [str(SCRIPT), *flags.split()]),
-            patch.object(self.example, "T5MLMTrainer", make_trainer),
+            patch.object(Trainer, "__init__", keep_trainer),
             patch("datasets.config.HF_DATASETS_CACHE", self.folder / "cache"),
-            contextlib.redirect_stdout(io.StringIO()),
-            self.assertLogs("run_t5_mlm") as logs,
+            contextlib.redirect_stdout(io.StringIO()) as printed,
+            CaptureLogger(logging.get_logger("transformers")) as warnings,
         ):
             self.example.main()
-        return "\n".join(logs.output)
+        return warnings.out + printed.getvalue().rstrip()
+
+    def test_the_script_is_short_and_writes_what_the_call_writes(self):
+        self.assertLessEqual(len(SCRIPT.read_text(encoding="utf-8").splitlines()), 120)
+        self.run_example("--max_steps 2 --max_eval_samples 2 --use_cpu")
+        run = pretrain(max_steps=2, max_eval_samples=2, use_cpu=True, output_dir="call")
+        for name in ("model.safetensors", "config.json", "tokenizer.json", "tokenizer_config.json"):
+            self.assertEqual(Path("t5-mlm", name).read_bytes(), Path(run.output_dir, name).read_bytes(), name)
 
     def test_the_demonstration_leaves_a_whole_run_and_spares_it_the_next_time(self):
         log = self.run_example(f"{QUICK} --max_steps 3 --logging_steps 1 --report_to tensorboard")
@@ -89,21 +105,6 @@ class RunT5MLMTest(TestCasePlus):
             f"{SMALL} {QUICK} --train_file data/train.txt --max_steps 200 --per_device_train_batch_size 8"
         )
         self.assertGreater(read("t5-mlm/eval_results.json")["eval_context_gain"], 0.5)
-
-    @parameterized.expand(
-        [
-            ({}, "muon", "scale_parameter=True", 0.04),
-            ({"optim_args": "momentum=0.9"}, "muon", "scale_parameter=True,momentum=0.9", 0.04),
-            ({"optim": "adafactor", "learning_rate": 0.3}, "adafactor", "scale_parameter=True", 0.3),
-            ({"optim": "adamw_rms"}, "adamw_rms", None, 0.02),
-            ({"model_name_or_path": "folder"}, "adafactor", "scale_parameter=True", 0.001),
-            ({"optim_args": "scale_parameter=False"}, "muon", "scale_parameter=False", None),
-            ({"optim": "adamw_torch"}, "adamw_torch", None, None),
-        ]
-    )
-    def test_a_relative_rate_comes_only_with_an_optimizer_that_scales_it(self, given, *expected):
-        flags = self.example.with_defaults(given)
-        self.assertEqual((flags["optim"], flags["optim_args"], flags.get("learning_rate")), expected)
 
     def test_the_flax_command_line_means_the_same(self):
         T5Config(d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2).save_pretrained("model")
@@ -156,35 +157,12 @@ class RunT5MLMTest(TestCasePlus):
         model = AutoModelForSeq2SeqLM.from_pretrained("t5-mlm")
         self.assertFalse(torch.equal(model.lm_head.weight, model.shared.weight))
 
-    def test_overrides_reach_the_values_that_derive_from_them(self):
-        changes = "num_layers=3,feed_forward_proj=gated-gelu,tie_word_embeddings=false"
-        self.example.load_config(self.example.ModelArguments(config_overrides=changes)).save_pretrained("config")
-        config = AutoConfig.from_pretrained("config")
-        self.assertEqual((config.num_decoder_layers, config.is_gated_act), (3, True))
-        self.assertEqual((config.tie_word_embeddings, config.scale_decoder_outputs), (False, False))
-
     def test_a_diverging_run_stops_and_saves_no_model(self):
-        with self.assertRaisesRegex(FloatingPointError, "step"):
+        with self.assertRaisesRegex(SystemExit, "step"):
             self.run_example(
                 f"{SMALL} {QUICK} --train_file data/train.txt --max_steps 9 --optim sgd --learning_rate 1e38"
             )
         self.assertEqual(list(Path("t5-mlm").rglob("*.safetensors")), [])
-
-    @parameterized.expand(
-        [
-            ("--max_seq_length 2048", "114 sentinel"),
-            ("--streaming", "needs --max_steps"),
-            ("--adafactor --optim sgd", "--adafactor chooses"),
-            ("--model_type bert", "must be one of"),
-            ("--mlm_probability 15", "between 0 and 1"),
-            ("--z_loss 1e-4 --no_fast_training", "--z_loss"),
-            ("--resume_from_checkpoint true", "no checkpoint"),
-        ]
-    )
-    def test_bad_flags_are_refused_before_anything_is_written(self, flags, message):
-        with self.assertRaisesRegex(ValueError, message):
-            self.run_example(f"{QUICK} --train_file data/train.txt {flags}")
-        self.assertFalse(Path("t5-mlm").exists())
 
     def test_two_processes_train_resume_and_score_as_one_does(self):
         flags = f"{SMALL} {QUICK} --train_file data/train.txt --max_steps 4 --save_steps 2 --max_eval_samples 5"
@@ -205,16 +183,6 @@ class RunT5MLMTest(TestCasePlus):
         self.run_example(f"{flags.removeprefix(SMALL)} --model_name_or_path t5-mlm --do_eval --output_dir alone")
         losses = [read(f"{folder}/eval_results.json")["eval_loss"] for folder in ("t5-mlm", "alone")]
         self.assertAlmostEqual(*losses, places=5)
-
-    def test_the_fast_step_is_the_default_on_a_cpu_only(self):
-        for has_gpu, flags, expected in [
-            (False, {}, True),
-            (True, {}, False),
-            (True, {"use_cpu": True}, True),
-            (True, {"fast_training": True}, True),
-        ]:
-            with self.subTest(flags=flags), patch("torch.accelerator.is_available", return_value=has_gpu):
-                self.assertIs(self.example.with_defaults(flags)["fast_training"], expected)
 
     @require_torch_gpu
     def test_a_gpu_trains_in_bf16(self):

@@ -67,9 +67,33 @@ class T5MLMTrainerTest(TestCasePlus):
     def test_a_model_that_ignores_its_input_is_told_so(self):
         trainer = self.make_trainer()
         torch.nn.init.zeros_(trainer.model.decoder.block[0].layer[1].EncDecAttention.o.weight)
-        with CaptureLogger(logging.get_logger("transformers.pretraining.t5_mlm_trainer")) as log:
+        with CaptureLogger(logging.get_logger("transformers.pretraining")) as log:
             self.assertEqual(trainer.evaluate()["eval_context_gain"], 0)
         self.assertIn("ignores its input", log.out)
+
+    def test_advice_fits_the_optimizer(self):
+        advice = {}
+        for optim_args in ("scale_parameter=True", "scale_parameter=False"):
+            trainer = self.make_trainer(optim="adafactor", optim_args=optim_args)
+            torch.nn.init.zeros_(trainer.model.decoder.block[0].layer[1].EncDecAttention.o.weight)
+            trainer.create_optimizer()
+            with CaptureLogger(logging.get_logger("transformers.pretraining")) as log:
+                trainer.evaluate()
+            advice[optim_args] = "--optim" in log.out
+        self.assertEqual(advice, {"scale_parameter=True": False, "scale_parameter=False": True})
+
+    def test_a_models_own_loss_is_the_one_reported(self):
+        class Own(T5ForConditionalGeneration):
+            def forward(self, input_ids, attention_mask, labels):
+                output = super().forward(input_ids, attention_mask, labels=labels)
+                return {"loss": output.loss + 2, "logits": output.logits}
+
+        trainer = self.make_trainer(per_device_eval_batch_size=4)
+        plain = trainer.evaluate()
+        trainer.model.__class__ = Own
+        own = trainer.evaluate()
+        self.assertAlmostEqual(own["eval_loss"], plain["eval_loss"] + 2, places=5)
+        self.assertAlmostEqual(own["eval_cross_entropy"], plain["eval_loss"], places=5)
 
     def test_what_cannot_be_honoured_is_refused(self):
         self.assertRaisesRegex(ValueError, "prediction_loss_only", self.make_trainer, prediction_loss_only=True)

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 logger = logging.get_logger(__name__)
 
+MAX_CHARACTERS = 30_000_000
 _CONTROL_TOKENS = 3
 _SPELLED_OUT_SPECIAL = re.compile(r"<unk>|<pad>|</s>|<extra_id_\d+>")
 # SentencePiece skips sentences over 4,192 bytes, and a character takes up to four.
@@ -24,7 +25,7 @@ _CHARACTER_COVERAGES = (1.0, 0.9995)
 
 
 def train_t5_tokenizer(
-    texts: Iterable[Any], vocab_size: int, extra_ids: int = 100, max_characters: int = 30_000_000
+    texts: Iterable[Any], vocab_size: int, extra_ids: int = 100, max_characters: int = MAX_CHARACTERS
 ) -> "T5Tokenizer":
     """
     Train a Unigram tokenizer with SentencePiece, laid out like T5's own: `<pad>`, `</s>` and `<unk>` first, and the

@@ -1,7 +1,7 @@
 """Command-line flags that name a pretraining corpus and say how to prepare it."""
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
 
 
 DEFAULT_VALIDATION_PERCENTAGE = 5.0
@@ -64,12 +64,14 @@ class CorpusArguments:
             f"{DEFAULT_STREAMED_EVAL_SAMPLES} of a stream."
         },
     )
+    # Whether a program passes the training text itself.
+    has_dataset: InitVar[bool] = False
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, has_dataset: bool = False) -> None:
         self.train_file = _as_paths(self.train_file)
         self.validation_file = _as_paths(self.validation_file)
         self._check_values()
-        self._check_combinations()
+        self._check_combinations(has_dataset)
 
     def _check_values(self) -> None:
         for name in ("shuffle_buffer_size", "preprocessing_num_workers", "max_train_samples", "max_eval_samples"):
@@ -88,12 +90,12 @@ class CorpusArguments:
                     f"--encoding {self.encoding} is not a text encoding. Common ones are cp1252, latin-1 and utf-16-le."
                 ) from None
 
-    def _check_combinations(self) -> None:
+    def _check_combinations(self, has_dataset: bool) -> None:
         if self.dataset_name and self.train_file:
             raise ValueError("--dataset_name and --train_file both name the training text. Pass only one of them.")
         if self.dataset_config_name and not self.dataset_name:
             raise ValueError("--dataset_config_name needs --dataset_name.")
-        if not self.dataset_name and not self.train_file:
+        if not (self.dataset_name or self.train_file or has_dataset):
             for name in ("validation_file", "text_column_name"):
                 if getattr(self, name):
                     raise ValueError(f"--{name} needs --train_file or --dataset_name.")

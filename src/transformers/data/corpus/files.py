@@ -11,7 +11,7 @@ import os
 import re
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePath
@@ -21,6 +21,8 @@ from ...utils import logging
 
 
 logger = logging.get_logger(__name__)
+
+Skip = Callable[[str], bool]
 
 FORMATS = {
     **dict.fromkeys((".txt", ".text", ".md", ".raw", ".tokens"), "text"),
@@ -203,15 +205,19 @@ def is_saved_dataset(path: str) -> bool:
     return Path(path, "state.json").is_file() and Path(path, "dataset_info.json").is_file()
 
 
-def find_files(patterns: list[str], split: str) -> list[CorpusFile]:
-    """Expand paths, globs and folders, in a fixed order and without repeats. A saved `DatasetDict` gives its `split`."""
+def find_files(patterns: list[str], split: str, skip: Skip | None = None) -> list[CorpusFile]:
+    """
+    Expand paths, globs and folders, in a fixed order and without repeats. A saved `DatasetDict` gives its `split`.
+
+    A file or folder is left out if `skip` is true of its absolute path.
+    """
     files: dict[tuple[str, str | None], CorpusFile] = {}
     for pattern in map(os.path.expanduser, patterns):
         paths = [pattern] if os.path.exists(pattern) else sorted(glob.glob(pattern, recursive=True))
         if not paths:
             hint = "For remote data use --dataset_name." if "://" in pattern else f"Looked from {os.getcwd()}."
             raise FileNotFoundError(f"No file or folder matches {pattern}. {hint}")
-        found = [file for path in paths for file in _expand(os.path.abspath(path), split)]
+        found = [file for path in paths for file in _expand(os.path.abspath(path), split, skip)]
         if not found:
             raise FileNotFoundError(f"{pattern} holds no data files. Known suffixes: {', '.join(FORMATS)}.")
         for file in found:
@@ -224,7 +230,9 @@ def find_files(patterns: list[str], split: str) -> list[CorpusFile]:
     return list(files.values())
 
 
-def _expand(path: str, split: str) -> list[CorpusFile]:
+def _expand(path: str, split: str, skip: Skip | None) -> list[CorpusFile]:
+    if skip is not None and skip(path):
+        return []
     if splits := saved_splits(path):
         if split not in splits:
             raise ValueError(f"{path} has no {split!r} split, only {splits}. Name the folder of one of them.")
@@ -234,7 +242,7 @@ def _expand(path: str, split: str) -> list[CorpusFile]:
         return [CorpusFile(os.path.join(path, entry["filename"])) for entry in state["_data_files"]]
     if os.path.isdir(path):
         children = [os.path.join(path, name) for name in sorted(os.listdir(path)) if _may_be_data(name)]
-        return _drop_unknown_formats([file for child in children for file in _expand(child, split)], path)
+        return _drop_unknown_formats([file for child in children for file in _expand(child, split, skip)], path)
     if not os.path.isfile(path):
         raise ValueError(
             f"{path} is a pipe, a device or a broken link. A corpus is read more than once: save it first."

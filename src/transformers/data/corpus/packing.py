@@ -80,7 +80,7 @@ class PackedCorpus:
 
     def summary(self) -> str:
         lines = [f"Packed into sequences of {self.length} tokens:"]
-        if "train" not in self.counts:
+        if isinstance(self.train, datasets.IterableDataset):
             lines.append(
                 f"  train: streamed; less than one sequence is dropped for every {_SEQUENCES_PER_STREAMED_BATCH} or so"
             )
@@ -123,25 +123,33 @@ def pack_corpus(
         raise ValueError(f"`length` must be at least 1, not {length}.")
     args = args or CorpusArguments()
     encoder = DocumentEncoder(tokenizer)
-    packed: dict[str, Any] = {}
-    counts: dict[str, PackingCounts] = {}
-    for split, texts in (("train", corpus.train), ("validation", corpus.validation), ("test", corpus.test)):
-        limit = args.max_train_samples if split == "train" else args.max_eval_samples
-        if texts is None:
-            continue
-        if isinstance(texts, datasets.Dataset):
-            packed[split], counts[split] = _pack_dataset(texts, encoder, length, limit, args, split)
-        elif split == "train":
-            documents, tokens = _probe(texts, encoder, length)
-            _require_a_sequence(tokens, length, split, corpus.name)
-            packed[split] = _pack_stream(texts, encoder, length, tokens / documents, args, seed)
-            continue
-        else:
-            packed[split], counts[split] = _pack_head(texts, encoder, length, limit or DEFAULT_STREAMED_EVAL_SAMPLES)
-        if split != "test":
-            _require_a_sequence(counts[split].kept_tokens + counts[split].dropped_tokens, length, split, corpus.name)
-    test = packed["test"] if "test" in counts and counts["test"].sequences else None
-    return PackedCorpus(packed["train"], packed["validation"], test, length, counts)
+    splits = {"train": corpus.train, "validation": corpus.validation, "test": corpus.test}
+    packed = {
+        split: pack_split(texts, split, encoder, length, args, seed, corpus.name)
+        for split, texts in splits.items()
+        if texts is not None
+    }
+    counts = {split: counted for split, (_, counted) in packed.items() if counted is not None}
+    test = packed["test"][0] if "test" in packed else None
+    return PackedCorpus(packed["train"][0], packed["validation"][0], test, length, counts)
+
+
+def pack_split(
+    texts: Split, split: str, encoder: DocumentEncoder, length: int, args: CorpusArguments, seed: int, name: str
+) -> tuple[Any, PackingCounts | None]:
+    """One `split` of the corpus called `name`, as [`pack_corpus`] packs it. A test split that is too small is `None`."""
+    limit = args.max_train_samples if split == "train" else args.max_eval_samples
+    if isinstance(texts, datasets.Dataset):
+        rows, counts = _pack_dataset(texts, encoder, length, limit, args, split)
+    elif split == "train":
+        documents, tokens = _probe(texts, encoder, length)
+        _require_a_sequence(tokens, length, split, name)
+        return _pack_stream(texts, encoder, length, tokens / documents, args, seed), None
+    else:
+        rows, counts = _pack_head(texts, encoder, length, limit or DEFAULT_STREAMED_EVAL_SAMPLES)
+    if split != "test":
+        _require_a_sequence(counts.kept_tokens + counts.dropped_tokens, length, split, name)
+    return rows if counts.sequences else None, counts
 
 
 def _require_a_sequence(tokens: int, length: int, split: str, name: str) -> None:
@@ -276,7 +284,11 @@ def _pack_stream(
     if args.max_train_samples is not None:
         sequences = sequences.take(args.max_train_samples)
     # Sequences are shuffled rather than documents, so that neighbouring lines stay together as they do on disk.
-    return sequences.shuffle(
+    return shuffle_stream(sequences, args, seed)
+
+
+def shuffle_stream(rows: "datasets.IterableDataset", args: CorpusArguments, seed: int) -> "datasets.IterableDataset":
+    return rows.shuffle(
         seed=seed,
         buffer_size=args.shuffle_buffer_size or DEFAULT_SHUFFLE_BUFFER_SIZE,
         max_buffer_input_shards=_INTERLEAVED_SHARDS,

@@ -14,7 +14,7 @@ from .arguments import DEFAULT_VALIDATION_PERCENTAGE, CorpusArguments
 from .blocks import Block, choose_schema_column, plan_blocks
 from .demo import demonstration_documents
 from .documents import batch_documents, choose_text_column, to_documents
-from .files import FORMATS, CorpusFile, find_files, is_saved_dataset, saved_splits
+from .files import FORMATS, CorpusFile, Skip, find_files, is_saved_dataset, saved_splits
 
 
 if is_datasets_available():
@@ -28,6 +28,7 @@ logger = logging.get_logger(__name__)
 _VALIDATION_NAMES = ("validation", "valid", "dev")
 # Part of the cache key. Raise it when the same files start to give other documents.
 _READER_VERSION = 1
+_TABLE_SHARDS = 16
 
 
 @dataclass
@@ -52,8 +53,17 @@ class TextCorpus:
     name: str = "the corpus"
 
 
+def is_stream(split: Split) -> bool:
+    return isinstance(split, datasets.IterableDataset)
+
+
 def load_text_corpus(
-    args: CorpusArguments, cache_dir: str | None = None, token: str | bool | None = None
+    args: CorpusArguments,
+    cache_dir: str | None = None,
+    token: str | bool | None = None,
+    train_dataset: Any = None,
+    eval_dataset: "Split | None" = None,
+    skip: Skip | None = None,
 ) -> TextCorpus:
     """
     Load the corpus that `args` names, or Python's own language reference if it names none.
@@ -69,6 +79,12 @@ def load_text_corpus(
             Where to keep downloads and prepared text, instead of the cache of `datasets`.
         token (`str` or `bool`, *optional*):
             The Hub token, for a private dataset.
+        train_dataset (`Dataset`, `IterableDataset`, or a dict of them by split, *optional*):
+            The text to train on, if `args` names none.
+        eval_dataset (`Dataset` or `IterableDataset`, *optional*):
+            The text to evaluate on, if `args` names none.
+        skip (`Callable[[str], bool]`, *optional*):
+            Says of a file's or a folder's absolute path that it is no part of the corpus.
 
     Returns:
         [`TextCorpus`]: The splits.
@@ -80,9 +96,15 @@ def load_text_corpus(
             raise ValueError(f"{args.dataset_name} was written by `save_to_disk`, so drop --dataset_config_name.")
         sources = [args.dataset_name]
 
-    files = _find_split_files(sources, args)
+    files = _find_split_files(sources, args, skip)
     splits = {split: _load_files(files[split], args, cache_dir) for split in files}
-    if sources:
+    if eval_dataset is not None:
+        splits["validation"] = _keep_documents(eval_dataset, args, "`eval_dataset`")
+    if train_dataset is not None:
+        name = "the dataset that was passed in"
+        given = train_dataset if isinstance(train_dataset, dict) else {"train": train_dataset}
+        splits.update(_keep_splits(given, args, "`train_dataset`", with_validation="validation" not in splits))
+    elif sources:
         name = ", ".join(sources[:3]) + (f" and {len(sources) - 3} more" if len(sources) > 3 else "")
     elif args.dataset_name:
         name = args.dataset_name + (f" ({args.dataset_config_name})" if args.dataset_config_name else "")
@@ -90,7 +112,7 @@ def load_text_corpus(
     else:
         name = "Python's language reference (pydoc_data.topics)"
         demo = datasets.Dataset.from_dict({"text": demonstration_documents()})
-        splits["train"] = demo.to_iterable_dataset(num_shards=16) if args.streaming else demo
+        splits["train"] = demo.to_iterable_dataset(num_shards=_TABLE_SHARDS) if args.streaming else demo
 
     if _is_empty(splits["train"]):
         raise ValueError(
@@ -104,16 +126,18 @@ def load_text_corpus(
     return TextCorpus(splits["train"], splits["validation"], splits.get("test"), name)
 
 
-def _find_split_files(sources: list[str] | None, args: CorpusArguments) -> dict[str, list[CorpusFile]]:
+def _find_split_files(
+    sources: list[str] | None, args: CorpusArguments, skip: Skip | None
+) -> dict[str, list[CorpusFile]]:
     files = {}
     if sources:
-        files["train"] = find_files(sources, "train")
+        files["train"] = find_files(sources, "train", skip)
         for split, names in (("validation", _VALIDATION_NAMES), ("test", ("test",))):
             folders = [os.path.join(path, name) for path in sources for name in saved_splits(path) if name in names]
             if folders:
                 files[split] = find_files(folders, split)
     if args.validation_file:
-        files["validation"] = find_files(args.validation_file, "validation")
+        files["validation"] = find_files(args.validation_file, "validation", skip)
     if sources and args.validation_file:
         held_out = {(os.path.realpath(file.path), file.member) for file in files["validation"]}
         rest = [file for file in files["train"] if (os.path.realpath(file.path), file.member) not in held_out]
@@ -180,26 +204,35 @@ def _load_named_dataset(
     loaded = datasets.load_dataset(
         args.dataset_name, args.dataset_config_name, cache_dir=cache_dir, token=token, streaming=args.streaming
     )
+    return _keep_splits(loaded, args, str(args.dataset_name), with_validation)
+
+
+def _keep_splits(loaded: Any, args: CorpusArguments, source: str, with_validation: bool) -> dict[str, Split]:
     if "train" not in loaded:
         raise ValueError(
-            f"{args.dataset_name} has no 'train' split, only {list(map(str, loaded))}. Name the files to train on "
+            f"{source} has no 'train' split, only {list(map(str, loaded))}. Name the files to train on "
             "with --train_file."
         )
     wanted = {"train": ("train",), "validation": _VALIDATION_NAMES if with_validation else (), "test": ("test",)}
     splits = {}
     for split, names in wanted.items():
         if name := next((name for name in names if name in loaded), None):
-            splits[split] = _keep_documents(loaded[name], args)
+            splits[split] = _keep_documents(loaded[name], args, source)
     return splits
 
 
-def _keep_documents(dataset: Split, args: CorpusArguments) -> Split:
-    source = str(args.dataset_name)
+def _keep_documents(dataset: Split, args: CorpusArguments, source: str) -> Split:
+    if not is_stream(dataset):
+        if dataset.format["type"] == "custom":
+            raise ValueError(f"{source} has a `set_transform`, which would be lost. Use `map`, or pass a `transform`.")
+        dataset = dataset.with_format(None)
+        if args.streaming and len(dataset):
+            dataset = dataset.to_iterable_dataset(num_shards=min(len(dataset), _TABLE_SHARDS))
     if dataset.features is not None:
         columns = list(dataset.features)
         column = choose_schema_column(dataset.features.arrow_schema, args.text_column_name, source)
     else:
-        rows = list(islice(dataset, 100))
+        rows = list(islice(dataset.with_format(None), 100))
         if not rows:
             return dataset
         columns = list(rows[0])
@@ -207,7 +240,7 @@ def _keep_documents(dataset: Split, args: CorpusArguments) -> Split:
         column = choose_text_column(columns, textual, args.text_column_name, source)
 
     options: dict[str, Any] = {}
-    if not args.streaming:
+    if not is_stream(dataset):
         options = {
             "features": _text_features(),
             "num_proc": args.preprocessing_num_workers,

@@ -4,7 +4,9 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from ...data.denoising.collator_t5 import DataCollatorForT5MLM
+import torch
+
+from ...data.denoising.collator_t5 import BYT5_SENTINEL_IDS, DataCollatorForT5MLM
 
 
 BLANK = "\0"
@@ -31,6 +33,24 @@ def _first_sentence(kept: list[str], blanks: list[str]) -> str:
     # A packed row starts and ends in the middle of a sentence.
     whole = [after for before, after in zip(sentences[1:-1], filled[1:-1]) if BLANK in before]
     return " ".join((whole[0] if whole else " ".join(filled)).split())
+
+
+def guess_blanks(model: Any, collator: DataCollatorForT5MLM, parts: Sequence[str], max_new_tokens: int) -> list[str]:
+    """What `model` puts into each gap between `parts` of a text."""
+    tokenizer, sentinels, blanks = collator.tokenizer, list(collator.sentinel_ids or ()), len(parts) - 1
+    if blanks > len(sentinels):
+        raise ValueError(f"The text has {blanks} blanks, and the tokenizer has sentinels for {len(sentinels)}.")
+    ids: list[int] = []
+    for part, end in zip(parts, [*sentinels[:blanks], tokenizer.eos_token_id]):
+        ids += [
+            *tokenizer.encode(
+                part if collator.sentinel_ids == BYT5_SENTINEL_IDS else part.strip(), add_special_tokens=False
+            ),
+            end,
+        ]
+    inputs = torch.tensor([ids], device=model.device)
+    generated = model.generate(input_ids=inputs, max_new_tokens=max_new_tokens, do_sample=False)
+    return (_split(generated[0].tolist(), collator)[1:] + [""] * blanks)[:blanks]
 
 
 def fill_blanks(model: Any, collator: DataCollatorForT5MLM, rows: Sequence[Any], count: int = 4) -> list[str]:

@@ -1,0 +1,123 @@
+"""Writes a run's model card. Whatever a user typed stands in it as code, so that it stays text."""
+
+import json
+import re
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from .flags import Flags, spell, without
+from .outputs import PLOT_NAME
+from .plan import Plan
+from .record import RunRecord
+
+
+# They belong to one person's machine or account.
+_PERSONAL = ("cache_dir", "push_to_hub", "hub_model_id", "hub_private_repo")
+_RESULTS = {
+    "loss": "Nats per label token",
+    "cross_entropy": "The same, without what the model adds to its loss",
+    "accuracy": "The share of label tokens that are the model's first guess",
+    "context_gain": "How much the loss rises with another example's input",
+    "bits_per_byte": "Of the masked text; comparable across tokenizers",
+}
+
+
+def _fence(text: str, least: int) -> str:
+    return "`" * max(least, *(len(run) + 1 for run in re.findall("`*", text)))
+
+
+def _code(value: object) -> str:
+    text = " ".join(str(value).splitlines())
+    padding = " " if "`" in text else ""
+    return f"{_fence(text, 1)}{padding}{text}{padding}{_fence(text, 1)}"
+
+
+def _block(language: str, text: str) -> str:
+    return f"{_fence(text, 3)}{language}\n{text}\n{_fence(text, 3)}"
+
+
+def _invocation(flags: Flags, objects: dict[str, str]) -> str:
+    if not objects:
+        return f"transformers pretrain {spell(flags)}".strip()
+    arguments = [f"{name.removeprefix('pretrained_')}=...,  # {json.dumps(text)}" for name, text in objects.items()]
+    arguments += [f"{name}={value!r}," for name, value in flags.items()]
+    return "\n    ".join(["transformers.pretrain(", *arguments]) + "\n)"
+
+
+def _how_to_repeat(record: RunRecord) -> str:
+    steps = []
+    for index, (step, flags) in enumerate(record.history):
+        place = {"output_dir": "repeated"}
+        place |= {"resume_from_checkpoint": f"repeated/checkpoint-{step}"} if index else {}
+        steps.append(_invocation(without(flags, _PERSONAL) | place, record.objects))
+    changed = " Its flags were changed on the way, so each further command goes on from that step."
+    lead = f"This repeats the run.{changed if len(steps) > 1 else ''}"
+    return f"{lead}\n\n{_block('python' if record.objects else 'bash', chr(10).join(steps))}"
+
+
+def _on_the_hub(name: str | None) -> list[str]:
+    return [name] if name and re.fullmatch(r"[\w.-]+/[\w.-]+", name) and not Path(name).exists() else []
+
+
+def write_card(
+    path: Path, plan: Plan, record: RunRecord, model: Any, objective: str, corpus: str, metrics: dict[str, float]
+) -> None:
+    args, noise, class_name = plan.training, plan.objective, type(model).__name__
+    header = {
+        "library_name": "transformers",
+        "tags": [model.config.model_type, "pretraining", objective.replace(" ", "-")],
+        "base_model": _on_the_hub(plan.model.model_name_or_path),
+        "datasets": _on_the_hub(plan.corpus.dataset_name),
+    }
+    origin = record.flags.get("model_name_or_path") or record.objects.get("pretrained_model")
+    transform = record.flags.get("transform") or record.objects.get("transform")
+    recipe = {name: value for name in ("optim", "optim_args") if (value := record.plan.get(name))}
+    precision = "bf16" if args.bf16 else "fp16" if args.fp16 else "fp32"
+    rows = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+    facts = [
+        f"Text: {_code(corpus)}" + (f", passed through {_code(transform)}" if transform else ""),
+        f"Noise: {100 * noise.mlm_probability:g}% of the tokens hidden, in spans of {noise.mean_noise_span_length:g} on average",
+        f"Length: {record.step:,} steps of {rows:,} rows of {noise.max_seq_length:,} input tokens",
+        f"Optimizer: {_code(spell(recipe | {'learning_rate': args.learning_rate}))}",
+        f"Hardware: {args.world_size} process(es) on {args.device.type}, in {precision}",
+        "Software: " + ", ".join(f"{name} {version(name)}" for name in ("transformers", "torch", "datasets")),
+    ]
+    results = [
+        f"| `{split}_{name}` | {metrics[f'{split}_{name}']:.4f} | {meaning} |"
+        for split in ("train", "eval", "test")
+        for name, meaning in _RESULTS.items()
+        if f"{split}_{name}" in metrics
+    ]
+    use = 'from transformers import AutoModelForSeq2SeqLM, AutoTokenizer\n\nfolder = "path/to/this/model"\n'
+    use += "tokenizer = AutoTokenizer.from_pretrained(folder)\n"
+    is_own = not type(model).__module__.startswith("transformers.")
+    if hasattr(model.config, "auto_map"):
+        use += "model = AutoModelForSeq2SeqLM.from_pretrained(folder, trust_remote_code=True)"
+    elif is_own:
+        use += f"model = {class_name}.from_pretrained(folder)  # Its code is not in this folder."
+    else:
+        use += "model = AutoModelForSeq2SeqLM.from_pretrained(folder)"
+    parts = [
+        f"---\n{yaml.safe_dump({name: value for name, value in header.items() if value}, sort_keys=False)}---",
+        f"# {_code(Path(args.output_dir or '').name)}",
+        f"A {_code(class_name)} with {model.num_parameters():,} parameters and a vocabulary of "
+        f"{model.config.vocab_size:,}, {f'trained further from {_code(origin)}' if origin else 'trained from scratch'} "
+        f"with {objective}. It was made by `transformers pretrain`, from the fork of Transformers for pretraining "
+        "encoder-decoders. Loading it does not need the fork.",
+        "## Use",
+        "The model fills blanks such as `<extra_id_0>`. For any other task, fine-tune it first, and keep its tokenizer.",
+        _block("python", use),
+        "## Training",
+        "\n".join(f"- {fact}" for fact in facts),
+        _how_to_repeat(record),
+        "## Results",
+        "\n".join(["| Result | Value | Meaning |", "|---|---|---|", *results]),
+        f"![The loss by step]({PLOT_NAME})",
+        "## Limits",
+        "The model has learned from the text above, whose content this run did not examine, and may repeat that text "
+        "and its biases. It was measured only as shown here.",
+    ]
+    path.write_text("\n\n".join(parts) + "\n", encoding="utf-8")

@@ -1,0 +1,187 @@
+"""What a resume makes of flags that are given anew: it uses each and says so, or refuses it with the reason."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from .families import LIVE_OVERRIDES, parse_overrides
+from .flags import Flags, declared_defaults, spell, without
+from .limits import check_flags
+from .own_code import CODE_FLAGS, has_consent
+from .plan import derive
+from .record import RunRecord
+from .report import say, warn
+from .request import RIVALS, Request
+from .resolving import PATH_FLAGS, Resolved, found_again, local_paths
+
+
+_MODELS = {"model", "pretrained_model"}
+_LENGTH_FLAGS = ("max_steps", "num_train_epochs")
+# One of these that is given anew puts an end to the others.
+_ALTERNATIVES = (
+    _LENGTH_FLAGS,
+    ("train_file", "dataset_name"),
+    ("bf16", "fp16", "dtype"),
+    ("eval_strategy", "evaluation_strategy"),
+)
+_FIXED = {
+    **dict.fromkeys(("model_name_or_path", "config_name", "model_type"), "the model comes from the checkpoint"),
+    "tokenizer_name": "the checkpoint's embeddings belong to its tokenizer",
+    **dict.fromkeys(("optim", "optim_args", "optim_target_modules"), "the checkpoint holds that optimizer's state"),
+    "do_train": "a resume trains",
+}
+_SELF_DRIVEN_SCHEDULES = ("reduce_lr_on_plateau", "greedy")
+# Flags that start like this change how a run goes about its work, and not its result.
+_HOW = ("cache_dir", "dataloader_num", "dataloader_p", "ddp_", "disable_tqdm", "log", "save_", "use_cpu", "trust_")
+_AFTER_TRAINING = (
+    "do_eval",
+    "do_predict",
+    "eval_",
+    "hub_",
+    "max_eval_",
+    "per_device_eval_",
+    "push_to_hub",
+    "report_to",
+)
+
+
+def _differences(before: Flags, after: Flags) -> dict[str, tuple[Any, Any]]:
+    defaults = declared_defaults()
+    pairs = {
+        name: (before.get(name, defaults.get(name)), after.get(name, defaults.get(name))) for name in before | after
+    }
+    return {name: (old, new) for name, (old, new) in pairs.items() if old != new}
+
+
+def _told(name: str, old: Any, new: Any) -> str:
+    old, new = ("unset" if value is None else spell({"": value})[2:].lstrip(" =") for value in (old, new))
+    return f"--{name} was {old} and is now {new}"
+
+
+def _reason_against(name: str, old: Any, new: Any, plan: Flags) -> str | None:
+    """Why the flag cannot go from `old` to `new` in a resume, if it cannot."""
+    if name == "config_overrides":
+        changed = _differences(parse_overrides(old), parse_overrides(new)).keys()
+        if changed - set(LIVE_OVERRIDES):
+            return f"the checkpoint's weights have their shapes; only {', '.join(LIVE_OVERRIDES)} can be given anew"
+    is_self_driven = plan.get("lr_scheduler_type") in _SELF_DRIVEN_SCHEDULES or old in _SELF_DRIVEN_SCHEDULES
+    if name.startswith(("learning_rate", "lr_scheduler", "warmup", "weight_decay", "adam_")):
+        if plan.get("deepspeed") or (is_self_driven and not name.startswith(("weight_decay", "adam_"))):
+            return "with this schedule, or with DeepSpeed, it is part of the checkpoint's state"
+    if name == "seed" and "data_seed" in plan:
+        return "the weights and dropout go on from the checkpoint, and the data follows --data_seed"
+    return _FIXED.get(name)
+
+
+def _places(value: str | list[str]) -> list[Path]:
+    return [Path(text).expanduser().resolve() for text in (value if isinstance(value, list) else [value])]
+
+
+class Amendment:
+    """
+    The run `earlier`, whose record is in `home`, with `request` laid over it.
+
+    Attributes:
+        changes (`dict`): The old and the new value of each flag that differs, the given ones first.
+    """
+
+    def __init__(self, earlier: RunRecord, home: Path, request: Request) -> None:
+        self.earlier, self.home, self.request = earlier, home, request
+        self._found = found_again(earlier, home)
+        self._given = given = {name: value for name, value in request.run_flags.items() if self._is_news(name, value)}
+        if "config_overrides" in given and "config_overrides" in earlier.flags:
+            overrides = parse_overrides(earlier.flags["config_overrides"]) | parse_overrides(given["config_overrides"])
+            given["config_overrides"] = ",".join(f"{name}={value}" for name, value in overrides.items())
+
+        ended = {name for group in _ALTERNATIVES if given.keys() & group for name in group}
+        ended |= {"dataset_config_name"} if "train_file" in given else set()
+        # A model or a tokenizer only has to fit the checkpoint, so the flags that described it stay.
+        ended |= {flag for name in request.objects.keys() - {*_MODELS, "tokenizer"} for flag in RIVALS[name]}
+        self.flags = without(earlier.flags, ended) | given
+        self.objects = {
+            name: text for name, text in earlier.objects.items() if not given.keys() & RIVALS.get(name, ())
+        }
+        # Once a model object has been trained it looks pretrained, which must not change the recipe.
+        self.objects |= without(request.objects, _MODELS)
+
+        # Only what the new flags change is derived again. The rest stays, whatever today's defaults are.
+        began_with = self.objects.keys() | (earlier.objects.keys() & _MODELS)
+        before, after = derive(earlier.flags, earlier.objects), derive(self.flags, began_with)
+        kept = {name: value for name, value in earlier.plan.items() if before.get(name) == after.get(name)}
+        self.plan = after | without(kept, given) | {"do_train": given.get("do_train", True)}
+        self.changes = dict(
+            sorted(_differences(earlier.plan, self.plan).items(), key=lambda item: item[0] not in given)
+        )
+
+    def _is_news(self, name: str, value: Any) -> bool:
+        """Another spelling of a recorded path is not, nor is a model or a tokenizer that is the run's own."""
+        if name not in PATH_FLAGS or isinstance(value, dict):
+            return True
+        is_own = name in _FIXED and _places(value)[0].is_relative_to(self.home)
+        return not is_own and (name not in self._found or _places(value) != _places(self._found[name]))
+
+    @property
+    def lengthens(self) -> bool:
+        """Whether it asks for another number of steps."""
+        return bool(self.changes.keys() & _LENGTH_FLAGS)
+
+    def refuse_on_trained_run(self) -> None:
+        """Raises if it changes anything that would have mattered only to steps that are all taken."""
+        is_finished = self.earlier.stage == "finished"
+        for name, (old, new) in self.changes.items():
+            if not name.startswith(_HOW if is_finished else (*_HOW, *_AFTER_TRAINING)):
+                raise ValueError(
+                    f"{_told(name, old, new)}, but the run in {self.home} has done all its steps. Raise --max_steps "
+                    "too, or name an earlier checkpoint. To score the model again, pass --model_name_or_path and "
+                    "--do_eval."
+                )
+            if is_finished:
+                say(f"{_told(name, old, new)}, but there is nothing left for it to act on.")
+
+    def _check(self, step: int) -> None:
+        request, home = self.request, self.home
+        check_flags(self.plan)
+        for name, (old, new) in self.changes.items():
+            if reason := _reason_against(name, old, new, self.plan):
+                raise ValueError(
+                    f"{_told(name, old, new)}, but it cannot change in a resume: {reason}. Leave it out, or start a "
+                    "new run from these weights with --model_name_or_path."
+                )
+        if 0 < self.plan.get("max_steps", 0) < step:
+            raise ValueError(f"The run is at step {step:,}, so --max_steps cannot be {self.plan['max_steps']:,}.")
+        # A checkpoint holds its tokenizer, and a model object brings its class.
+        supplied = {*request.objects, "tokenizer", *((*_MODELS, "model_class") if request.model is not None else ())}
+        if lacking := sorted(self.objects.keys() - supplied):
+            raise ValueError(
+                f"The run in {home} was started by a program that passed `{lacking[0].removeprefix('pretrained_')}` "
+                "to `transformers.pretrain`, and a folder cannot hold that. Pass it again."
+            )
+        for name in CODE_FLAGS:
+            if (value := self.flags.get(name)) and name not in request.flags and not has_consent(name, value, home):
+                raise ValueError(
+                    f"The run in {home} uses {spell({name: value})}, which runs code. You have not given that flag for "
+                    "this folder on this machine, so it is not taken from the record. Give it again if you trust it."
+                )
+
+    def resolve(self, folder: Path, step: int) -> Resolved:
+        """For the run to go on in `folder` from `step`. Says what has changed."""
+        self._check(step)
+        earlier, request = self.earlier, self.request
+        found = {name: self._found[name] for name in self._found.keys() & self.plan.keys() - self._given.keys()}
+        values = without(request.flags, request.run_flags) | self.plan | found
+        history = [(start, flags) for start, flags in earlier.history if start < step]
+        if not history or history[-1][1] != self.flags:
+            history.append((step, self.flags))
+        record = replace(earlier, flags=self.flags, plan=self.plan, objects=self.objects, history=history)
+        record.command, record.paths = request.command, local_paths(values, folder)
+        record.contents = earlier.contents | request.contents(values, folder)
+        record.totals, record.pending = {}, {}
+
+        for name, (old, new) in self.changes.items():
+            say(f"{_told(name, old, new)}.")
+        swapped = {name for name, before in earlier.contents.items() if record.contents[name] != before}
+        swapped |= {name for name, now in self.objects.items() if earlier.objects.get(name) != now}
+        for name in sorted(swapped - self.changes.keys() - {"weights"}):
+            effect = "The checkpoint's is used" if step and name in _FIXED else "The run goes on with the new one"
+            warn(f"The {name} is not what it was when the run was last started. {effect}.")
+        return Resolved(record, values)

@@ -1,0 +1,120 @@
+"""The command line of [`pretrain`]."""
+
+import argparse
+import sys
+import textwrap
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch.distributed
+
+from ..hf_argparser import HfArgumentParser
+from .flags import FILE_SUFFIXES, GROUPS, Flags, unknown_flag
+from .run import pretrain
+
+
+_DESCRIPTION = """\
+Pretrain a T5, mT5, umT5 or ByT5 with span corruption. With no flags, this trains a tokenizer and a tiny T5 on
+Python's language reference, offline. After a kill, the same command does what is left. A first argument that ends in
+.json or .yaml is a file of flags."""
+# Each flag that matters, with its value's name and, if its own help text will not do, another.
+_SHORT_HELP: dict[str, list[tuple[str, str, str]]] = {
+    "The model": [
+        ("config_name", "NAME", ""),
+        ("config_overrides", "A=1,B=2", ""),
+        ("model_name_or_path", "NAME", "Continue pretraining these weights or, with --do_eval alone, score them."),
+        ("model_class", "MODULE:CLASS", "Build a model class of your own."),
+        ("tokenizer_name", "NAME", ""),
+    ],
+    "The text": [
+        ("train_file", "PATH ...", "Files, globs or folders of text, JSON, CSV or Parquet."),
+        ("validation_file", "PATH ...", "By default 5% of the training text is held out."),
+        ("dataset_name", "NAME", "A dataset on the Hub. --dataset_config_name picks a subset."),
+        ("text_column_name", "NAME", "The column to read, if it is not `text`."),
+        ("transform", "MODULE:FUNCTION", "Pass all text through a function of your own."),
+        ("streaming", "", "Read and tokenize during training. It needs --max_steps."),
+        ("max_seq_length", "N", ""),
+    ],
+    "The training": [
+        ("max_steps", "N", "How long to train. Or pass --num_train_epochs, which is 3 by default."),
+        ("per_device_train_batch_size", "N", "Rows per step on each device: 8, or 16 with no text named."),
+        ("gradient_accumulation_steps", "N", "Add up this many batches in each step."),
+        ("optim", "NAME", "muon for a new model, adafactor for a pretrained one. Also adamw_rms."),
+        ("learning_rate", "RATE", "Relative to each tensor's size. By default the optimizer's own."),
+        ("seed", "N", "Decides the first weights, the order of the rows and the noise."),
+    ],
+    "The run": [
+        ("output_dir", "FOLDER", "t5-mlm by default. If it is taken, the run goes beside it."),
+        ("resume_from_checkpoint", "PATH", "Go on with a run, or from one of its checkpoints, under its own flags."),
+        ("overwrite_output_dir", "", ""),
+        ("save_steps", "N", "Save a checkpoint this often: 500. --save_total_limit keeps only so many."),
+        ("eval_steps", "N", "Evaluate this often, and not only at the end."),
+        ("logging_steps", "N", "Print the loss and the speed this often: 500."),
+    ],
+}
+# Their defaults depend on other flags, so the declared ones would mislead.
+_DERIVED = (
+    "optim optim_args learning_rate weight_decay warmup_steps max_grad_norm max_seq_length output_dir do_train do_eval "
+    "bf16 use_cpu fast_training logging_nan_inf_filter save_checksums dataloader_drop_last dataloader_pin_memory "
+    "remove_unused_columns"
+).split()
+
+
+def _short_help(parser: argparse.ArgumentParser) -> str:
+    own = {action.dest: action.help for action in parser._actions}
+    lines = [f"usage: {parser.prog} [FLAGS_FILE] [--flag VALUE ...]", "", _DESCRIPTION]
+    for title, flags in _SHORT_HELP.items():
+        lines += ["", f"{title}:"]
+        for name, value, text in flags:
+            start = f"  --{name} {value}".ljust(35)
+            lines.append(textwrap.fill(text or str(own[name]), 119, initial_indent=start, subsequent_indent=" " * 35))
+    return "\n".join([*lines, "", "--help_all lists every flag, those of TrainingArguments among them."])
+
+
+def parse(argv: Sequence[str], prog: str | None = None) -> Flags:
+    """The flags that `argv` gives, without any defaults."""
+    parser = HfArgumentParser(
+        GROUPS, prog=prog, description=_DESCRIPTION, add_help=False, formatter_class=argparse.HelpFormatter
+    )
+    if {"-h", "--help"} & set(argv):
+        print(_short_help(parser))
+        parser.exit()
+    parser.usage = "%(prog)s [FLAGS_FILE] [--flag VALUE ...]"
+    for action in parser._actions:
+        if action.default not in (None, "", []) and action.dest not in _DERIVED and action.const is not False:
+            action.help = f"{action.help or ''} (default: {action.default})"
+        action.default = argparse.SUPPRESS
+    parser.add_argument("-h", "--help", action="help", help="Show only the flags that matter most.")
+    parser.add_argument("--help_all", "--help-all", action="help", help="Show this list.")
+
+    has_file = bool(argv) and argv[0].lower().endswith(FILE_SUFFIXES) and not argv[0].startswith("-")
+    flags, rest = parser.parse_known_args(argv[1:] if has_file else argv)
+    if rest and rest[0].startswith("-"):
+        raise unknown_flag(rest[0].lstrip("-").partition("=")[0])
+    if rest:
+        raise ValueError(f"{rest[0]} belongs to no flag. A file of flags comes first, and ends in .json or .yaml.")
+    return {**vars(flags), **({"flags_file": argv[0]} if has_file else {})}
+
+
+@contextmanager
+def brief_errors() -> Iterator[None]:
+    """Ends with one message in place of a traceback, unless the error came from the user's own code or another library."""
+    try:
+        yield
+    except KeyboardInterrupt as interrupt:
+        print(f"\n{str(interrupt) or 'Interrupted.'}", file=sys.stderr)
+        raise SystemExit(130) from None
+    except (FloatingPointError, OSError, ValueError) as error:
+        raised_in = Path(traceback.extract_tb(error.__traceback__)[-1].filename)
+        if not isinstance(error, OSError) and not raised_in.is_relative_to(Path(__file__).parents[1]):
+            raise
+        raise SystemExit(f"Error: {error}") from error
+
+
+def main(argv: Sequence[str] | None = None, prog: str | None = None) -> None:
+    with brief_errors():
+        pretrain(**parse(sys.argv[1:] if argv is None else argv, prog))
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()

@@ -1,0 +1,154 @@
+"""Brings flags into one form, whether they came from a command line, a file or a call."""
+
+import json
+import os
+import shlex
+from argparse import ArgumentTypeError
+from collections.abc import Mapping
+from dataclasses import MISSING, fields
+from difflib import get_close_matches
+from enum import Enum
+from functools import cache
+from numbers import Real
+from pathlib import Path
+from types import UnionType
+from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+
+import yaml
+
+from ..data.corpus.arguments import CorpusArguments
+from ..hf_argparser import string_to_bool
+from ..training_args import TrainingArguments
+from .arguments import FlaxArguments, ModelArguments, ObjectiveArguments, RunArguments
+
+
+Flags = dict[str, Any]
+
+GROUPS: tuple[Any, ...] = (
+    ModelArguments,
+    CorpusArguments,
+    ObjectiveArguments,
+    RunArguments,
+    TrainingArguments,
+    FlaxArguments,
+)
+FILE_SUFFIXES = (".json", ".yaml", ".yml")
+SECRETS = ("token", "hub_token")
+# These say where a run is, not what it is.
+PLACE = ("output_dir", "resume_from_checkpoint", "overwrite_output_dir")
+
+_KIND_NAMES = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    str: "text",
+    list: "a list",
+    dict: "a mapping",
+}
+
+
+def _alternatives(hint: Any) -> tuple[Any, ...]:
+    return get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
+
+
+@cache
+def _types() -> dict[str, tuple[Any, ...]]:
+    hints: dict[str, tuple[Any, ...]] = {}
+    for group in GROUPS:
+        declared = get_type_hints(group)
+        hints |= {each.name: _alternatives(declared[each.name]) for each in fields(group) if each.init}
+    return hints | {"fsdp": (bool, str), "resume_from_checkpoint": (bool, str)}
+
+
+@cache
+def declared_defaults() -> Flags:
+    return {each.name: each.default for group in GROUPS for each in fields(group) if each.default is not MISSING}
+
+
+def without(flags: Mapping[str, Any], names: Any) -> Flags:
+    return {name: value for name, value in flags.items() if name not in names}
+
+
+def unknown_flag(name: str) -> ValueError:
+    nearest = get_close_matches(name.replace("-", "_"), _types(), n=1)
+    advice = f"Did you mean --{nearest[0]}?" if nearest else "`transformers pretrain --help_all` lists them."
+    return ValueError(f"There is no flag --{name}. {advice}")
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Enum):
+        return value.value
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, dict):
+        return {key: _plain(each) for key, each in value.items()}
+    return [_plain(each) for each in value] if isinstance(value, list | tuple) else value
+
+
+def _typed(name: str, value: Any) -> Any:
+    choices = [choice for hint in _types()[name] if get_origin(hint) is Literal for choice in get_args(hint)]
+    kinds = [get_origin(hint) or hint for hint in _types()[name]]
+    if value in choices or type(value) in kinds:
+        return value
+    try:
+        # YAML reads 1e-3 as text.
+        if isinstance(value, Real | str) and not isinstance(value, bool):
+            if float in kinds:
+                return float(value)
+            if int in kinds and float(value).is_integer():
+                return int(float(value))
+        if bool in kinds and isinstance(value, str | int):
+            return string_to_bool(str(value))
+    except (ArgumentTypeError, ValueError):
+        pass
+    if list in kinds and isinstance(value, str):
+        return [value]
+    wanted = [*choices, *(_KIND_NAMES[kind] for kind in kinds if kind in _KIND_NAMES)]
+    raise ValueError(f"--{name} must be {' or '.join(map(str, wanted)) or 'left out'}, not {value!r}.")
+
+
+def normalize(flags: Mapping[str, Any]) -> Flags:
+    """`flags` in JSON's types, and without those that are `None`. An unknown name or a wrong type is a `ValueError`."""
+    normal = {}
+    for name, value in flags.items():
+        if name not in _types():
+            raise unknown_flag(str(name))
+        if value is not None:
+            try:
+                normal[name] = json.loads(json.dumps(_typed(name, _plain(value))))
+            except TypeError:
+                raise ValueError(
+                    f"--{name} must be made of text and numbers, so that the run can record it."
+                ) from None
+    resume = normal.pop("resume_from_checkpoint", False)
+    if str(resume).lower() != "false":
+        normal["resume_from_checkpoint"] = "true" if str(resume).lower() == "true" else resume
+    return normal
+
+
+def read_flags_file(path: str | os.PathLike) -> Flags:
+    """The flags in a JSON or YAML file."""
+    file = Path(path).expanduser()
+    try:
+        content = (json.loads if file.suffix.lower() == ".json" else yaml.safe_load)(file.read_bytes())
+    except (ValueError, yaml.YAMLError) as error:
+        raise ValueError(f"Cannot read the flags in {path}: {error}") from None
+    if not isinstance(content, dict):
+        raise ValueError(f'{path} must map each flag\'s name to its value, as in `"max_steps": 1000`.')
+    return content
+
+
+def spell(flags: Mapping[str, Any]) -> str:
+    """`flags` as they are typed in a shell."""
+    words = []
+    for name, value in flags.items():
+        if value == []:
+            continue
+        if value is True and (name == "fsdp" or isinstance(declared_defaults().get(name), bool)):
+            words.append(f"--{name}")
+            continue
+        items = value if isinstance(value, list) else [value]
+        texts = [each if isinstance(each, str) else json.dumps(each).removesuffix(".0") for each in items]
+        is_mistakable = len(texts) == 1 and texts[0].startswith("-")
+        words += [f"--{name}={texts[0]}"] if is_mistakable else [f"--{name}", *texts]
+    return shlex.join(words)

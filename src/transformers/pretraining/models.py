@@ -1,0 +1,184 @@
+"""Builds the model of a run, in the library's class or the user's own, and never in another than its folder names."""
+
+import importlib
+import re
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+
+from ..configuration_utils import PreTrainedConfig
+from ..generation import GenerationConfig
+from ..modeling_utils import PreTrainedModel
+from ..models.auto.configuration_auto import AutoConfig
+from ..models.auto.modeling_auto import AutoModelForSeq2SeqLM
+from ..models.t5.configuration_t5 import T5Config
+from ..tokenization_utils_base import PreTrainedTokenizerBase
+from ..utils import GENERATION_CONFIG_NAME
+from .arguments import ModelArguments
+from .families import LIVE_OVERRIDES, MODEL_TYPES, OLD_CLASS_NAMES, TINY_MODEL, override, parse_overrides
+from .record import RunRecord
+from .report import say, warn
+
+
+def _is_librarys(class_name: str) -> bool:
+    name = re.sub("^(Flax|TF)", "", class_name)
+    return name in OLD_CLASS_NAMES or name in dir(importlib.import_module(__name__.partition(".")[0]))
+
+
+def _registered_names() -> Collection[str]:
+    """The classes that the program has made known with `AutoModelForSeq2SeqLM.register`."""
+    mapping: Any = AutoModelForSeq2SeqLM._model_mapping
+    return [each.__name__ for each in mapping._extra_content.values()]
+
+
+@dataclass
+class ModelBuilder:
+    """
+    Attributes:
+        args (`ModelArguments`): The flags.
+        own_class (`type`, *optional*): The class to build, if the user names one.
+    """
+
+    args: ModelArguments
+    own_class: Any = None
+
+    def __post_init__(self) -> None:
+        own = self.own_class
+        if own is not None and not (isinstance(own, type) and issubclass(own, PreTrainedModel) and own.config_class):
+            raise ValueError(f"--model_class must be a subclass of T5's model or of PreTrainedModel, not {own!r}.")
+
+    @property
+    def hub(self) -> dict[str, Any]:
+        return {"cache_dir": self.args.cache_dir, "token": self.args.token}
+
+    @property
+    def _trust(self) -> dict[str, Any]:
+        return {} if self.own_class else {"trust_remote_code": self.args.trust_remote_code}
+
+    def _refuse_unknown_class(self, source: str) -> None:
+        """The Auto classes go by `model_type`, so they would build a plain T5 in place of a subclass."""
+        saved, _ = PreTrainedConfig.get_config_dict(source, **self.hub)
+        if remote := saved.get("auto_map", {}).get(AutoModelForSeq2SeqLM.__name__):
+            if not self.args.trust_remote_code:
+                raise ValueError(
+                    f"{source} has a model class of its own, {remote}. Pass --trust_remote_code to run that code, or "
+                    "name a class in --model_class."
+                )
+            return
+        names = [name for name in saved.get("architectures") or () if not _is_librarys(name)]
+        # A class of one's own may have the name of the library's.
+        record = RunRecord.peek(source)
+        if record and record.trains and (named := record.flags.get("model_class")):
+            names += [] if named.startswith("transformers:") else [named.rpartition(":")[2]]
+        if unknown := [name for name in names if name not in _registered_names()]:
+            raise ValueError(
+                f"{source} is of the class {unknown[0]}, which is not in the library. Name it with --model_class "
+                f"module:{unknown[0]}, or pass --model_class transformers:T5ForConditionalGeneration for a plain T5."
+            )
+
+    def _load_config(self, source: str) -> PreTrainedConfig:
+        if self.own_class:
+            return self.own_class.config_class.from_pretrained(source, name_or_path=source, **self.hub)
+        self._refuse_unknown_class(source)
+        config = AutoConfig.from_pretrained(source, **self.hub, **self._trust)
+        is_own = hasattr(config, "auto_map") or not type(config).__module__.startswith("transformers.")
+        if config.model_type not in MODEL_TYPES and not is_own:
+            raise ValueError(f"{source} is of type {config.model_type}. Pretraining knows {', '.join(MODEL_TYPES)}.")
+        return config
+
+    def config(self) -> PreTrainedConfig:
+        """The config that the flags describe."""
+        args = self.args
+        if source := args.config_name or args.model_name_or_path:
+            if args.config_name and args.model_name_or_path and not self.own_class:
+                self._refuse_unknown_class(args.model_name_or_path)
+            config = self._load_config(source)
+        elif args.model_type in MODEL_TYPES:
+            config = self.own_class.config_class() if self.own_class else AutoConfig.for_model(args.model_type)
+        elif args.model_type:
+            raise ValueError(f"--model_type must be one of {', '.join(MODEL_TYPES)}, not {args.model_type}.")
+        else:
+            say("No model or config is named, so a tiny one is trained.")
+            config = (self.own_class.config_class if self.own_class else T5Config).from_dict(dict(TINY_MODEL))
+        if args.model_type not in (None, config.model_type):
+            warn(f"--model_type {args.model_type} is not used: the config is of type {config.model_type}.")
+        return override(config, parse_overrides(args.config_overrides))
+
+    def saved_config(self, folder: str) -> PreTrainedConfig:
+        """The config that a run saved in `folder`, with those of the overrides that can change in a run."""
+        overrides = parse_overrides(self.args.config_overrides)
+        return override(
+            self._load_config(folder), {name: overrides[name] for name in overrides.keys() & LIVE_OVERRIDES}
+        )
+
+    def _from_config(self, config: PreTrainedConfig) -> Any:
+        if self.own_class:
+            return self.own_class._from_config(config, dtype=torch.float32)
+        return AutoModelForSeq2SeqLM.from_config(config, dtype=torch.float32, **self._trust)
+
+    def build(self, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> Any:
+        """The model that a run begins with."""
+        if source := self.args.model_name_or_path:
+            loader = self.own_class or AutoModelForSeq2SeqLM
+            return loader.from_pretrained(source, config=config, dtype=torch.float32, **self.hub, **self._trust)
+        config.vocab_size, config.eos_token_id = len(tokenizer), tokenizer.eos_token_id
+        config.pad_token_id = config.decoder_start_token_id = tokenizer.pad_token_id
+        return self._from_config(config)
+
+    def rebuild(self, config: PreTrainedConfig, folder: str) -> Any:
+        """The model that is saved in `folder`, without its weights yet."""
+        model = self._from_config(config)
+        if Path(folder, GENERATION_CONFIG_NAME).is_file():
+            model.generation_config = GenerationConfig.from_pretrained(folder)
+        return model
+
+    def load(self, folder: str) -> Any:
+        """The model in `folder` or on the Hub, for use."""
+        loader = self.own_class or AutoModelForSeq2SeqLM
+        return loader.from_pretrained(folder, config=self._load_config(folder), **self.hub, **self._trust)
+
+
+def fit_to_tokenizer(model: Any, tokenizer: PreTrainedTokenizerBase) -> None:
+    """Gives the model a row for each token, and a token for its decoder to start from."""
+    if not model.config.is_encoder_decoder:
+        raise ValueError(f"{type(model).__name__} is not an encoder-decoder, so it cannot be pretrained this way.")
+    if len(tokenizer) > model.config.vocab_size:
+        model.resize_token_embeddings(len(tokenizer))
+    if getattr(model.config, "decoder_start_token_id", None) is None:
+        model.config.decoder_start_token_id = tokenizer.pad_token_id
+
+
+@contextmanager
+def left_ordinary(model: Any) -> Iterator[None]:
+    """
+    Afterwards `model` returns its logits again, and computes in its own precision. Another Trainer will also prepare
+    it anew: accelerate would not wrap it for several processes a second time.
+    """
+    own = {name: vars(model)[name] for name in ("fast_training", "forward") if name in vars(model)}
+    try:
+        yield
+    finally:
+        for name in ("fast_training", "forward", "_original_forward", "_is_accelerate_prepared"):
+            vars(model).pop(name, None)
+        vars(model).update(own)
+
+
+def require_same_class(model: Any, folder: str) -> None:
+    """Two classes can have the same weights and compute something else with them."""
+    saved = PreTrainedConfig.get_config_dict(folder)[0].get("architectures") or [type(model).__name__]
+    if type(model).__name__ not in saved:
+        raise ValueError(
+            f"{folder} was saved by {saved[0]}, so a resume cannot go on with {type(model).__name__}. Use that class, "
+            "or start a new run from these weights with --model_name_or_path."
+        )
+
+
+def load_weights(model: Any, folder: Path) -> None:
+    """Loads what `model` itself saved. It may be an object that `from_pretrained` could not make again."""
+    for file in folder.glob("model*.safetensors"):
+        model.load_state_dict(load_file(file), strict=False)

@@ -1,0 +1,50 @@
+"""T5's objective."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...data.denoising.collator_t5 import DataCollatorForT5MLM
+from ...data.denoising.spans import compute_input_and_target_lengths
+from .base import Objective
+from .blanks import fill_blanks
+
+
+class SpanCorruption(Objective):
+    """Hides spans of the text behind sentinels, as `collator` does."""
+
+    name = "span corruption"
+
+    def __init__(self, collator: DataCollatorForT5MLM) -> None:
+        self.collator, self.tokenizer = collator, collator.tokenizer
+
+    def lengths(self, input_length: int) -> tuple[int, int]:
+        noise = self.collator.noise_density, self.collator.mean_noise_span_length
+        raw, labels = compute_input_and_target_lengths(input_length, *noise)
+        self.collator.check_length(raw)
+        return raw, labels
+
+    def _with(self, generator: np.random.Generator) -> DataCollatorForT5MLM:
+        collator = copy.copy(self.collator)
+        collator.generator = generator
+        return collator
+
+    def corrupt(self, rows: Sequence[Any], generator: np.random.Generator) -> dict[str, torch.Tensor]:
+        return self._with(generator).torch_call(rows)
+
+    def is_text(self, labels: torch.Tensor) -> torch.Tensor:
+        # ByT5's sentinels are bytes too, so only the one that is due next in its row is taken for a sentinel.
+        sentinels = labels.new_tensor([*(self.collator.sentinel_ids or ()), -1])
+        is_text, seen = labels >= 0, torch.zeros_like(labels[:, 0])
+        for tokens, column in zip(labels.T, is_text.T):
+            is_sentinel = tokens == sentinels[seen]
+            column &= ~is_sentinel
+            seen += is_sentinel
+        return is_text
+
+    def show(self, model: Any, rows: Sequence[Any]) -> str:
+        examples = fill_blanks(model, self._with(np.random.default_rng(0)), rows)
+        return "\n  ".join(["Held-out text, with [the model's guess | the hidden text]:", *examples])

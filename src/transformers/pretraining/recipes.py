@@ -1,0 +1,52 @@
+"""The optimizers that pretraining chooses, with their settings. docs/source/en/t5_speed.md compares them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ..trainer_optim_args import boolean
+
+
+FLAX_RECIPE: dict[str, Any] = {"optim": "adafactor", "optim_args": "scale_parameter=True", "max_grad_norm": 0.0}
+# These rates are relative to each tensor's size.
+RECIPES: dict[str, dict[str, Any]] = {
+    "muon": {"learning_rate": 0.04, "weight_decay": 0.01, "warmup_steps": 0.05},
+    "adamw_rms": {"learning_rate": 0.02, "warmup_steps": 0.05},
+    "adafactor": {"learning_rate": 0.02, "max_grad_norm": 0.0, "warmup_steps": 0.05},
+}
+CONTINUED_RATE = 0.001
+
+
+def _scale_setting(optim_args: str | None) -> bool | None:
+    settings = dict(item.partition("=")[::2] for item in (optim_args or "").replace(" ", "").split(","))
+    try:
+        return boolean(settings["scale_parameter"]) if "scale_parameter" in settings else None
+    except ValueError as error:
+        raise ValueError(f"`scale_parameter` in --optim_args must be {error}.") from None
+
+
+def scales_its_steps(optim: str, optim_args: str | None) -> bool:
+    """Whether the optimizer's steps are relative to each tensor's size, which T5 needs."""
+    return optim == "adamw_rms" or (optim in RECIPES and bool(_scale_setting(optim_args)))
+
+
+def with_recipe(flags: Mapping[str, Any], is_continued: bool) -> dict[str, Any]:
+    """
+    `flags` with an optimizer and the settings that they leave open.
+
+    Pretrained weights (`is_continued`) go on with Adafactor, which T5's own were trained with.
+    """
+    if flags.get("adafactor"):
+        if "optim" in flags or "optim_args" in flags:
+            raise ValueError(
+                "--adafactor chooses the optimizer and its arguments. Drop it, or --optim and --optim_args."
+            )
+        return {**FLAX_RECIPE, **flags, "weight_decay": 0.0}
+
+    optim = flags.get("optim") or ("adafactor" if is_continued else "muon")
+    optim_args = flags.get("optim_args", "").replace(" ", "")
+    if optim in ("muon", "adafactor") and _scale_setting(optim_args) is None:
+        optim_args = f"scale_parameter=True,{optim_args}".rstrip(",")
+    settings = {}
+    if scales_its_steps(optim, optim_args):
+        settings = RECIPES[optim] | ({"learning_rate": CONTINUED_RATE} if is_continued else {})
+    return {**settings, **flags, "optim": optim, "optim_args": optim_args or None}

@@ -1,0 +1,90 @@
+"""What a run prints."""
+
+import os
+import sys
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed
+from tqdm.auto import tqdm
+
+from ..trainer_callback import ProgressCallback, TrainerCallback, TrainerControl, TrainerState
+from ..training_args import TrainingArguments
+from ..utils import logging
+
+
+logger = logging.get_logger(__name__)
+
+_NOT_SHOWN = ("epoch", "runtime", "per_second", "preparation_time", "num_input_tokens_seen")
+
+
+def _is_first_process() -> bool:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank() == 0
+    return os.environ.get("RANK", "0") == "0"
+
+
+def say(text: str) -> None:
+    """Prints from the first process, above any progress bar."""
+    if _is_first_process():
+        tqdm.write(text, file=sys.stdout)
+        sys.stdout.flush()
+
+
+def warn(text: str) -> None:
+    if _is_first_process():
+        logger.warning(text)
+
+
+class Bars(ProgressCallback):
+    """Trainer's progress bars, without its log lines."""
+
+    training_bar: Any
+
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: Any, **kwargs: Any) -> None:
+        super().on_train_begin(args, state, control, **kwargs)
+        if self.training_bar is not None:
+            # Steps from before a resume would count towards the speed.
+            self.current_step = self.training_bar.initial = state.global_step
+            self.training_bar.n = self.training_bar.last_print_n = state.global_step
+
+    def on_log(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def close(self) -> None:
+        for bar in (self.prediction_bar, self.training_bar):
+            if bar is not None:
+                bar.close()
+
+
+class LogLines(TrainerCallback):
+    """One line for each log. The speed is that since the line before, and the time left goes by this process's steps."""
+
+    def __init__(self, count_tokens: Callable[[], int]) -> None:
+        self.count_tokens = count_tokens
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        self._first_step, self._start = state.global_step, time.perf_counter()
+        self._last = self._start, self.count_tokens()
+
+    def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        logs = kwargs["logs"]
+        if "total_flos" in logs:  # The summary at the end, which is printed as a table.
+            return
+        parts = [f"step {state.global_step:,}/{state.max_steps:,}"]
+        parts += [f"{name} {value:.4g}" for name, value in logs.items() if _is_shown(name, value)]
+        if "loss" in logs:
+            now, tokens = time.perf_counter(), self.count_tokens()
+            speed = (tokens - self._last[1]) / (now - self._last[0])
+            left = (now - self._start) / (state.global_step - self._first_step) * (state.max_steps - state.global_step)
+            parts += [f"tokens {tokens:,}", f"tokens/s {speed:,.0f}", f"left {timedelta(seconds=round(left))}"]
+            self._last = now, tokens
+        say("  ".join(parts))
+
+
+def _is_shown(name: str, value: Any) -> bool:
+    return isinstance(value, int | float) and not name.endswith(_NOT_SHOWN)

@@ -1,0 +1,196 @@
+"""What one call of [`pretrain`] asks for, and how to tell it from another."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import datasets
+
+from ..data.corpus.files import find_files
+from ..modeling_utils import PreTrainedModel
+from ..tokenization_utils_base import PreTrainedTokenizerBase
+from .flags import FILE_SUFFIXES, PLACE, SECRETS, Flags, normalize, read_flags_file, without
+from .limits import check_flags
+from .outputs import is_output_file, is_written_by_a_run
+from .own_code import code_digest, digest, import_named, name_of
+
+
+# For each object, the flags that would name the same thing.
+RIVALS = {
+    "model": ("model_name_or_path", "config_name", "model_type", "config_overrides", "model_class"),
+    "model_class": ("model_class",),
+    "tokenizer": ("tokenizer_name",),
+    "train_dataset": ("train_file", "dataset_name", "dataset_config_name"),
+    "eval_dataset": ("validation_file",),
+    "transform": ("transform",),
+}
+# What training or saving changes in a config.
+_VOLATILE = ("use_cache", "dtype", "architectures", "transformers_version", "_name_or_path", "vocab_size")
+_SAMPLED_BYTES, _SAMPLED_ROWS = 4096, 16
+
+
+def is_pretrained(model: PreTrainedModel) -> bool:
+    """Whether the weights were loaded. `name_or_path` does not tell, since a new model takes it from its config."""
+    return any(getattr(weight, "_is_hf_initialized", False) for weight in model.parameters())
+
+
+def mark_as_pretrained(model: PreTrainedModel, folder: Path) -> None:
+    """Makes `model` look as if it had been loaded from `folder`, so that another call goes on with its tokenizer."""
+    model.name_or_path = str(folder)
+    for weight in model.parameters():
+        weight._is_hf_initialized = True  # type: ignore[attr-defined]
+
+
+def corpus_filter(cache_dir: str | None) -> Callable[[str], bool]:
+    """A test for the paths that a folder or a glob must not bring into a corpus."""
+    cache = Path(cache_dir or datasets.config.HF_DATASETS_CACHE).expanduser().resolve()
+
+    def is_cached(path: Path) -> bool:
+        return path.is_relative_to(cache) and str(path.relative_to(cache)).startswith(("text_corpus", "models--"))
+
+    return lambda path: is_written_by_a_run(Path(path)) or is_cached(Path(path).resolve())
+
+
+def _rows_digest(rows: Any) -> str:
+    if isinstance(rows, dict):
+        return digest({str(split): _rows_digest(each) for split, each in rows.items()})
+    if isinstance(rows, datasets.IterableDataset):
+        # Iterating moves a stream's `state_dict()`, so look at a copy.
+        return digest(rows.num_shards, list(islice(rows.with_format(None), 1)))
+    stride = max(len(rows) // _SAMPLED_ROWS, 1)
+    return digest(len(rows), rows.with_format(None)[::stride])
+
+
+def _files_digest(paths: Any) -> str:
+    """From each file's size and both its ends. Times would change whenever a job copies its data."""
+    parts = []
+    for path in paths:
+        with open(path, "rb") as file:
+            size, head = os.path.getsize(path), file.read(_SAMPLED_BYTES)
+            file.seek(max(size - _SAMPLED_BYTES, 0))
+            parts.append(digest(size, head, file.read()))
+    return digest(parts)
+
+
+def _weights_digest(model: PreTrainedModel) -> str:
+    return digest([weight.detach().flatten()[:_SAMPLED_ROWS].tolist() for weight in model.parameters()])
+
+
+@dataclass
+class Request:
+    """The arguments of [`pretrain`]. Whatever could be a flag is one, in `flags`; the rest are objects or `None`."""
+
+    flags: Flags
+    model: Any = None
+    model_class: Any = None
+    tokenizer: Any = None
+    train_dataset: Any = None
+    eval_dataset: Any = None
+    transform: Callable[[str], str] | None = None
+
+    @classmethod
+    def gather(cls, flags: Flags, **objects: Any) -> "Request":
+        flags, model = dict(flags), objects["model"]
+        file = flags.pop("flags_file", None)
+        if isinstance(model, str | os.PathLike) and os.fspath(model).lower().endswith(FILE_SUFFIXES) and not file:
+            file, objects["model"] = model, None
+        if isinstance(model, type):
+            objects |= {"model": None, "model_class": model}
+        elif isinstance(flags.get("model_class"), type):
+            objects["model_class"] = flags.pop("model_class")
+        flags = normalize(flags)
+        for name, flag in (
+            ("model", "model_name_or_path"),
+            ("tokenizer", "tokenizer_name"),
+            ("transform", "transform"),
+        ):
+            if isinstance(objects[name], str | os.PathLike) and flag not in flags:
+                flags[flag] = os.fspath(objects.pop(name))
+        for name in ("train_dataset", "eval_dataset"):
+            if isinstance(rows := objects[name], list | tuple):
+                objects[name] = datasets.Dataset.from_list([{"text": r} if isinstance(r, str) else r for r in rows])
+        request = cls({**(normalize(read_flags_file(file)) if file else {}), **flags}, **objects)
+        request._check()
+        if isinstance(request.train_dataset, datasets.IterableDataset | datasets.IterableDatasetDict):
+            if not request.flags.setdefault("streaming", True):
+                raise ValueError("`train_dataset` is a stream, so it cannot have `streaming=False`. Pass a table.")
+        return request
+
+    def _check(self) -> None:
+        check_flags(self.flags)
+        tables = (datasets.Dataset, datasets.IterableDataset)
+        expected: dict[str, tuple[Any, str]] = {
+            "model": (PreTrainedModel, "a `PreTrainedModel`, its class, or a name"),
+            "tokenizer": (PreTrainedTokenizerBase, "a tokenizer or its name"),
+            "train_dataset": (
+                (*tables, datasets.DatasetDict, datasets.IterableDatasetDict),
+                "a table or stream of `datasets`, or a list of texts (files go in `train_file`)",
+            ),
+            "eval_dataset": (tables, "a table or stream of `datasets`, or a list of texts"),
+            "transform": (Callable, "a function from text to text"),
+        }
+        for name, rivals in RIVALS.items():
+            if (value := getattr(self, name)) is None:
+                continue
+            if clash := [flag for flag in rivals if flag in self.flags]:
+                raise ValueError(f"`{name}` is given, so `{clash[0]}` would not be used. Pass only one of them.")
+            if name in expected and not isinstance(value, expected[name][0]):
+                raise TypeError(f"`{name}` must be {expected[name][1]}, not a {type(value).__name__}.")
+        if self.model is not None and self.model_class is not None:
+            raise ValueError("`model` is given, so `model_class` would not be used. Pass only one of them.")
+
+    @property
+    def command(self) -> Flags:
+        """The flags that may be written down."""
+        return without(self.flags, SECRETS)
+
+    @property
+    def run_flags(self) -> Flags:
+        """The flags that say what the run is."""
+        return without(self.command, PLACE)
+
+    @cached_property
+    def objects(self) -> dict[str, str]:
+        """A description of each object, which is the same whenever the program is run again."""
+        described = {name: name_of(code) for name in ("model_class", "transform") if (code := getattr(self, name))}
+        if self.model is not None:
+            config = self.model.config.to_dict()
+            settings = {name: config[name] for name in sorted(config.keys() - _VOLATILE) if "_token_id" not in name}
+            kind = "pretrained_model" if is_pretrained(self.model) else "model"
+            described[kind] = f"{name_of(type(self.model))} {digest(settings, list(self.model.state_dict()))}"
+        if self.tokenizer is not None:
+            described["tokenizer"] = (
+                f"{name_of(type(self.tokenizer))} {digest(sorted(self.tokenizer.get_vocab().items()))}"
+            )
+        for name in ("train_dataset", "eval_dataset"):
+            if (rows := getattr(self, name)) is not None:
+                described[name] = f"{name_of(type(rows))} {_rows_digest(rows)}"
+        return described
+
+    def code(self, name: str, flags: Flags) -> Any:
+        """The `model_class` or the `transform`, whether it was passed or `flags` name it."""
+        return getattr(self, name) or (import_named(name, flags[name]) if flags.get(name) else None)
+
+    def contents(self, flags: Flags, folder: Path) -> dict[str, str]:
+        """A digest of each local thing that `flags` or the objects stand for, in a run that writes to `folder`."""
+        found = {name: code_digest(code) for name in ("model_class", "transform") if (code := self.code(name, flags))}
+        if self.model is not None:
+            found |= {"model": code_digest(type(self.model)), "weights": _weights_digest(self.model)}
+        for name, split in (("train_file", "train"), ("validation_file", "validation")):
+            if flags.get(name):
+                files = find_files(flags[name], split, corpus_filter(flags.get("cache_dir")))
+                found[name] = _files_digest(file.path for file in files)
+        for name in ("dataset_name", "model_name_or_path", "config_name", "tokenizer_name"):
+            source = Path(flags.get(name) or folder).expanduser().resolve()
+            if source.is_relative_to(folder) or not source.exists():
+                continue
+            if name == "dataset_name":
+                paths = [path for path in source.rglob("[!.]*") if not path.name.startswith("cache-")]
+            else:
+                paths = [source] if source.is_file() else [p for p in source.iterdir() if is_output_file(p.name)]
+            found[name] = _files_digest(sorted(path for path in paths if path.is_file() and path.suffix != ".md"))
+        return found

@@ -1,0 +1,80 @@
+"""Works out the record of a new run from its request."""
+
+import glob
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from .arguments import ObjectiveArguments
+from .flags import Flags, declared_defaults, spell
+from .limits import check_flags
+from .plan import derive
+from .record import RunRecord
+from .report import say, warn
+from .request import Request
+
+
+PATH_FLAGS = (
+    "train_file validation_file dataset_name model_name_or_path config_name tokenizer_name cache_dir deepspeed "
+    "fsdp_config accelerator_config"
+).split()
+
+
+@dataclass
+class Resolved:
+    """The `record` that a run will keep, and the `values` of its flags here: with secrets, and with paths that work."""
+
+    record: RunRecord
+    values: Flags
+
+
+def local_paths(flags: Flags, folder: Path) -> dict[str, list[str]]:
+    """The relative paths among `flags`, as they are from `folder`, so that a resume can be started anywhere."""
+    paths = {}
+    for name in flags.keys() & PATH_FLAGS:
+        texts = flags[name] if isinstance(flags[name], list) else [flags[name]]
+        is_relative = all(isinstance(text, str) and not os.path.isabs(os.path.expanduser(text)) for text in texts)
+        if is_relative and (name == "cache_dir" or all(map(_exists, texts))):
+            paths[name] = [os.path.relpath(text, folder) for text in texts]
+    return dict(sorted(paths.items()))
+
+
+def _exists(pattern: str) -> bool:
+    return os.path.exists(pattern) or next(glob.iglob(pattern, recursive=True), None) is not None
+
+
+def found_again(record: RunRecord, home: Path) -> Flags:
+    """The recorded relative paths, as they are from today's working folder."""
+    found: Flags = {}
+    for name, paths in record.paths.items():
+        paths = [os.path.relpath(home / path) for path in paths]
+        if name in record.flags and all(map(_exists, paths)):
+            found[name] = paths if isinstance(record.flags[name], list) else paths[0]
+    return found
+
+
+def _inherited(flags: Flags, request: Request) -> Flags:
+    """The length and the noise that the model to start from was pretrained with."""
+    origin = request.model.name_or_path if "pretrained_model" in request.objects else flags.get("model_name_or_path")
+    record = RunRecord.peek(Path(origin).expanduser()) if origin else None
+    if record is None or not record.trains:
+        return {}
+    if (transform := record.flags.get("transform") or record.objects.get("transform")) and not (
+        request.transform or flags.get("transform")
+    ):
+        warn(f"{origin} was pretrained under the transform {transform}. If this text needs it too, pass it again.")
+    names = vars(ObjectiveArguments()).keys() - flags.keys()
+    return {name: value for name, value in record.plan.items() if name in names}
+
+
+def resolve_anew(request: Request, folder: Path, is_resumed: bool = False) -> Resolved:
+    """For a new run in `folder`, or one that `is_resumed` from a checkpoint without a record."""
+    flags = request.run_flags
+    inherited = _inherited(flags, request)
+    plan = derive(inherited | flags | ({"do_train": True} if is_resumed else {}), request.objects)
+    check_flags(plan)
+    if own := {name: value for name, value in inherited.items() if value != declared_defaults()[name]}:
+        say(f"As when the model was pretrained: {spell(own)}")
+    record = RunRecord(flags, plan, command=request.command, objects=request.objects, history=[(0, flags)])
+    record.paths, record.contents = local_paths(flags, folder), request.contents(plan, folder)
+    return Resolved(record, request.flags | plan)
