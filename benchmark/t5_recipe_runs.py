@@ -24,6 +24,7 @@ from transformers import (
     set_seed,
     train_t5_tokenizer,
 )
+from transformers.pretraining.recipes import FLAX_RECIPE
 
 
 VOCABULARY, INPUT_LENGTH, BATCH, EVAL_ROWS = 2100, 64, 16, 1024
@@ -34,10 +35,9 @@ SIZES: dict[str, dict[str, Any]] = {
     "small": {"d_model": 512, "d_kv": 64, "d_ff": 1024, "num_layers": 4, "num_heads": 8, **V1_1},
 }
 # Every recipe decays linearly to zero, and clips gradients at a norm of 1 unless it says otherwise.
-FLAX = {"optim": "adafactor", "optim_args": "scale_parameter=True", "max_grad_norm": 0.0}
 RECIPES: dict[str, dict[str, Any]] = {
-    "flax": FLAX,
-    "adafactor": {**FLAX, "warmup_steps": 0.05},
+    "flax": FLAX_RECIPE,
+    "adafactor": {**FLAX_RECIPE, "warmup_steps": 0.05},
     "adamw_rms": {"optim": "adamw_rms", "warmup_steps": 0.05},
     "muon": {"optim": "muon", "warmup_steps": 0.05, "weight_decay": 0.1},
     "muon_scaled": {"optim": "muon", "optim_args": "scale_parameter=True", "warmup_steps": 0.05, "weight_decay": 0.01},
