@@ -32,6 +32,7 @@ DEVELOPMENT = [
     "pytest",
     "pytest-xdist",
     "ruff==0.14.10",
+    "torchdata",
 ]
 
 VERSION = pinned_version(ROOT)

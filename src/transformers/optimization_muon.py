@@ -63,17 +63,18 @@ def orthogonalize(matrices: torch.Tensor, steps: int) -> torch.Tensor:
 
 def _orthogonalize_sharded(shards: Iterable[torch.Tensor], like: Any, steps: int) -> list[torch.Tensor]:
     """Orthogonalize the whole matrices that the ranks' `shards` make up, and return this rank's part of each."""
-    from torch.distributed.tensor import DTensor, distribute_tensor
+    from torch.distributed.tensor import DTensor, Replicate
 
     mesh, placements = like.device_mesh, like.placements
     whole = [
         DTensor.from_local(shard, mesh, placements, shape=like.shape, stride=like.stride()).full_tensor()
         for shard in shards
     ]
-    return [
-        distribute_tensor(matrix, mesh, placements, src_data_rank=None).to_local().to(like.to_local().device)
-        for matrix in orthogonalize(torch.stack(whole), steps)
-    ]
+    # Every rank has the whole result, so taking its part needs no communication.
+    results = (
+        DTensor.from_local(each, mesh, [Replicate()] * mesh.ndim) for each in orthogonalize(torch.stack(whole), steps)
+    )
+    return [each.redistribute(mesh, placements).to_local().to(like.to_local().device) for each in results]
 
 
 class Muon(RMSScaledAdamW):

@@ -31,6 +31,7 @@ if is_torch_available() and is_datasets_available():
         warnings_logged,
     )
     from tests.trainer.resume_streams_helper import FEATURES, add_noise, generated, pack, random_stream, tabled
+    from transformers.trainer_resume.adapters.datasets_self_test import release_is_known
     from transformers.trainer_resume.adapters.datasets_source import open_source
     from transformers.trainer_resume.randomness import Noise
     from transformers.trainer_resume.serialization import decode, encode
@@ -225,7 +226,7 @@ class StreamResumeTest(TestCasePlus):
         rows = datasets.Dataset.from_dict({"text": ["confidential"] * 50, "input_ids": [[1]] * 50})
         train(self.folder, rows.to_iterable_dataset().shuffle(seed=0, buffer_size=8).map(dict), max_steps=5)
         state = Path(checkpoint(self.folder, 5), "data_state_0.json").read_text(encoding="utf-8")
-        self.assertEqual(json.loads(state)["version"], 1)
+        self.assertEqual(json.loads(state)["version"], 2)
         self.assertNotIn("confidential", state)
 
     def test_the_streams_own_state_dict_stays_current(self):
@@ -267,13 +268,11 @@ class StreamResumeTest(TestCasePlus):
         self.assertEqual(resumed.weights, unbroken.weights)
 
     def test_release_that_shuffles_otherwise_is_replayed(self):
-        from transformers.trainer_resume.adapters import datasets_steps
-
         def backwards(step):
             return iter(list(step.ex_iterable)[::-1])
 
-        self.addCleanup(datasets_steps._replacements_match.cache_clear)
-        datasets_steps._replacements_match.cache_clear()
+        self.addCleanup(release_is_known.cache_clear)
+        release_is_known.cache_clear()
         with patch("datasets.iterable_dataset.BufferShuffledExamplesIterable.__iter__", backwards):
             unbroken = train(self.folder, generated(1, 40).shuffle(seed=0), max_steps=8)
             resumed, said = self.resume_with_messages(generated(1, 40).shuffle(seed=0))

@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import subprocess
@@ -72,8 +73,17 @@ class WholeCheckpointsTest(TestCasePlus):
         self.assertEqual(self.last(), "checkpoint-2")
         rotate_checkpoints(self.folder, save_total_limit=1)
         self.assertEqual(sorted(os.listdir(self.folder)), ["checkpoint-2", "checkpoint-3"])
-        with patch.dict(os.environ, WORLD_SIZE="1"):
-            self.assertEqual(self.last(), "checkpoint-3", "the run has shrunk to one process")
+
+    @parameterized.expand([(None, "checkpoint-3"), (2, "checkpoint-3"), (4, "checkpoint-2")])
+    def test_fewer_processes_than_in_the_save_before(self, recorded, expected):
+        for step, ranks in [(2, range(4)), (3, range(2))]:
+            for rank in ranks:
+                shutil.copy(self.newest / "rng_state.pth", self.folder / f"checkpoint-{step}/rng_state_{rank}.pth")
+        position = {"settings": {"the number of processes": recorded} if recorded else {}}
+        (self.newest / "data_state_0.json").write_text(json.dumps(position), encoding="utf-8")
+        for now in ({}, {"WORLD_SIZE": "2"}, {"WORLD_SIZE": "4"}):
+            with patch.dict(os.environ, now):
+                self.assertEqual(self.last(), expected)
 
     def test_mark_of_a_checkpoint_on_a_signal(self):
         (self.newest / "checkpoint-is-incomplete.txt").touch()

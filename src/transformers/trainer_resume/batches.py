@@ -37,6 +37,8 @@ class _Batches:
         object.__setattr__(get_worker_info(), "dataset", self.dataset)
         if self._worker_init_fn is not None:
             self._worker_init_fn(worker)
+            self.rows.search_again()
+            self.collator.search_again()
 
     def _move_to(self, epoch: int) -> None:
         # A persistent worker holds a copy, which the main process's `set_epoch` does not reach.
@@ -104,6 +106,10 @@ class StreamBatches(_Batches, IterableDataset):
         self.epoch = torch.tensor(0).share_memory_() if loader.persistent_workers else torch.tensor(0)
         # Each worker's state, and whose turn it is. Used once.
         self.saved: tuple[dict[int, Any], int] = ({}, 0)
+
+    def init_worker(self, worker: int) -> None:
+        with self.source.starting_worker(worker):
+            super().init_worker(worker)
 
     def __iter__(self) -> Iterator[Parcel | None]:
         (states, turn), self.saved = self.saved, ({}, 0)

@@ -84,9 +84,19 @@ def _find_gap(checkpoint: Path) -> str | None:
     listed, ranks = _checkpoints(checkpoint.parent), _ranks(checkpoint)
     older = listed[listed.index(checkpoint) + 1 :] if checkpoint in listed else []
     expected = _ranks(next((path for path in older if (path / _STATE_NAME).is_file()), checkpoint))
-    world_size = int(os.environ.get("WORLD_SIZE", 0))
-    missing = [rank for rank in sorted(expected - ranks) if ranks and (rank < world_size or not world_size)]
-    return f"it has no rng_state_{missing[0]}.pth" if missing else None
+    if not ranks or not (missing := sorted(expected - ranks)):
+        return None
+    # The run may have moved to fewer processes since that save.
+    return f"it has no rng_state_{missing[0]}.pth" if missing[0] < _world_size(checkpoint, ranks) else None
+
+
+def _world_size(checkpoint: Path, ranks: set[int]) -> int:
+    """How many processes wrote `checkpoint`: what it records, or else the fewest that can have."""
+    try:
+        position = json.loads(Path(checkpoint, f"data_state_{min(ranks)}.json").read_bytes())
+        return max(2, position["settings"]["the number of processes"])
+    except (OSError, KeyError, TypeError, ValueError):
+        return max(2, max(ranks) + 1)
 
 
 def find_whole_checkpoint(folder: str | os.PathLike) -> str | None:

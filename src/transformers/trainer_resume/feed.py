@@ -13,7 +13,16 @@ from torch.utils.data import DataLoader, IterableDataset
 from ..utils import logging
 from .adapters.generator_search import find_generators, follows_seed_convention, is_library_code
 from .batches import IndexedBatches, Parcel, StreamBatches
-from .randomness import Noise, PrivateGlobals, get_global_states, get_state, set_global_states, set_state
+from .randomness import (
+    Noise,
+    Origin,
+    PrivateGlobals,
+    derive_seed,
+    get_global_states,
+    get_state,
+    set_global_states,
+    set_state,
+)
 from .serialization import Channel, Frozen, Unsaveable, encode, fingerprint
 from .sources import Source
 
@@ -73,7 +82,7 @@ class Feed:
     """
 
     def __init__(self, loader: DataLoader, seed: int, rank: int, open_source: OpenSource) -> None:
-        self._loader = loader
+        self._loader, self._open_source = loader, open_source
         dataset = loader.dataset
         is_shared = isinstance(dataset, IterableDatasetShard)
         rows: Any = dataset.dataset if is_shared else dataset  # type: ignore[attr-defined]
@@ -87,6 +96,8 @@ class Feed:
         else:
             self._batches = IndexedBatches(loader, self._noises["rows"], self._noises["collator"], rank)
         self._inner: DataLoader | None = None
+        # Until the first batch is asked for, callbacks can still seed the generators.
+        self._fresh: Origin | None = Origin()
         # The state that persistent workers got their seeds from, in the first epoch.
         self._worker_seeds: bytes | None = None
         self._states: dict[int, tuple[Frozen | str | None, bool]] = {}
@@ -138,6 +149,7 @@ class Feed:
                 "order": self._order_states(),
                 "worker_seeds": self._worker_seeds,
                 "generators": {name: [noise.initial, noise.states()] for name, noise in self._noises.items()},
+                "origin": None if self._fresh else vars(self._noises["rows"].origin),
                 "next_batch": fingerprint(self._pending[0].batch) if self._pending else None,
                 "ran_out": self._ran_out and not self._pending,
                 "turn": self._turn,
@@ -154,8 +166,26 @@ class Feed:
         for name, (initial, current) in state["generators"].items():
             self._noises[name].start_from(initial)
             self._noises[name].restore(current)
+        if (origin := state.get("origin", {})) is not None:
+            self._fresh = None
+            for noise in self._noises.values():
+                noise.origin = Origin(**origin)
         self._restore_order(state["order"])
         self._worker_seeds = state["worker_seeds"]
+
+    def start_afresh(self, step: int, epoch: int) -> None:
+        """Instead of restoring anything, takes the generators as they are, and repeats no earlier noise."""
+        self._fresh = Origin(step, epoch)
+
+    def _take_generators(self, origin: Origin) -> None:
+        # Processes that take turns at the same rows must draw alike, whatever their seeds.
+        takes_turns = self.source is not None and self.source.rank is None
+        origin.salts = [None if takes_turns else derive_seed(state) for state in get_global_states()]
+        for noise in self._noises.values():
+            noise.origin = origin
+            noise.search_again()
+            noise.start_from(noise.states())
+        self._fresh = None
 
     def restore_workers(self, state: dict[str, Any]) -> None:
         """Makes each worker of a stream continue from its saved state."""
@@ -174,6 +204,8 @@ class Feed:
 
     def close(self) -> None:
         self._inner = None
+        if self.source is not None:
+            self.source.close()
 
     def _make_inner(self) -> DataLoader:
         options = {name: getattr(self._loader, name) for name in _LOADER_OPTIONS if hasattr(self._loader, name)}
@@ -195,6 +227,12 @@ class Feed:
         else:
             set_global_states(self._epoch_start["globals"])
             self._restore_order(self._epoch_start["order"])
+        if self._fresh is not None:
+            self._take_generators(self._fresh)
+        self._batches.collate = self._loader.collate_fn
+        if isinstance(self._batches, StreamBatches) and not self._is_restored:
+            if (old := self._batches.source).is_outdated():
+                self.source = self._batches.source = self._open_source(old.dataset, old.noise, old.rank)
         is_new = self._inner is None or not self._loader.persistent_workers
         if self._inner is None:
             self._inner = self._make_inner()

@@ -11,7 +11,8 @@ from ..trainer_callback import TrainerState
 from .serialization import Unsaveable, decode
 
 
-FORMAT_VERSION = 1
+# Format 2 adds keys to `loader`, and reads format 1 as it is.
+FORMAT_VERSION = 2
 DATA_STATE_NAME = "data_state"
 
 
@@ -50,8 +51,8 @@ class Position:
         try:
             content = json.loads(Path(folder, name).read_text(encoding="utf-8"), object_hook=decode)
             version = content.pop("version")
-            if version != FORMAT_VERSION:
-                raise Unsaveable(f"{name} has format {version}, and this release reads format {FORMAT_VERSION}")
+            if version not in range(1, FORMAT_VERSION + 1):
+                raise Unsaveable(f"{name} has format {version}, and this release reads up to {FORMAT_VERSION}")
             position = cls(**content)
         except FileNotFoundError:
             raise Unsaveable(

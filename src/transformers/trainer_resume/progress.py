@@ -1,6 +1,7 @@
 """Follows the training loop through its data, saves where it is, and returns there."""
 
-from collections.abc import Iterable, Iterator
+import inspect
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -15,15 +16,22 @@ from ..trainer_utils import has_length
 from ..training_args import ParallelMode, TrainingArguments
 from ..utils import logging
 from .adapters.accelerate_loaders import TrackedLoader
+from .adapters.accelerate_self_test import find_problem
 from .feed import OpenSource
 from .position import Position
 from .serialization import Frozen, Unsaveable, encode
-from .sources import Source, is_stateful
+from .sources import Source
 
 
 logger = logging.get_logger(__name__)
 
 _BATCH_SIZE, _ACCUMULATION, _PROCESSES = "the batch size", "`gradient_accumulation_steps`", "the number of processes"
+
+
+def _seeks_itself(hook: Callable[..., Any]) -> bool:
+    """Whether `hook` is an override of `get_resumed_dataloader` that has no call of the method that it overrides."""
+    names = getattr(getattr(inspect.unwrap(hook), "__code__", None), "co_names", ())
+    return {"_data_progress", "get_resumed_dataloader"}.isdisjoint(names)
 
 
 class DataProgress:
@@ -41,6 +49,8 @@ class DataProgress:
             How many neighbouring processes must see the same batches, for tensor or context parallelism.
         open_source (`Callable`, *optional*):
             Makes the `Source` of an iterable dataset.
+        hook (`Callable`, *optional*):
+            The trainer's `get_resumed_dataloader`. A script that finds its place by itself keeps its own loader.
     """
 
     def __init__(
@@ -50,10 +60,18 @@ class DataProgress:
         batch_size: int,
         replicas: int,
         open_source: OpenSource = Source,
+        hook: Callable[..., Any] | None = None,
     ) -> None:
         self.args = args
         seed = args.seed if args.data_seed is None else args.data_seed
-        self._tracked = TrackedLoader(dataloader, seed, args.process_index // replicas, open_source)
+        # Why the loader is left as it is, and resumed by the step count alone.
+        self._left_alone: str | None = "`get_resumed_dataloader` is overridden"
+        if hook is None or not _seeks_itself(hook):
+            self._left_alone = find_problem(type(dataloader))
+            if type(dataloader).__name__ == "DataLoaderDispatcher":
+                self._left_alone = next(filter(None, gather_object([self._left_alone])), None)
+        rank = args.process_index // replicas
+        self._tracked = TrackedLoader(dataloader, seed, rank, open_source, leave_alone=bool(self._left_alone))
         self._feed = self._tracked.feed
         self._length = len(dataloader) if has_length(dataloader) else None
         dataset = getattr(dataloader, "dataset", None)
@@ -92,12 +110,21 @@ class DataProgress:
         Decides where to continue from `checkpoint`, whose own `state` is given. `epoch` and `batches` are where its
         step count points to. Returns the epoch, and the number of its batches to skip.
         """
+        if state.global_step >= state.max_steps:
+            self._say(f"{checkpoint} has done all {state.max_steps:,} steps, so there is nothing to train.")
+            return state.num_train_epochs, 0
+        if self._left_alone:
+            if not self.args.ignore_data_skip:
+                self._say(f"Trainer restores neither the data's state nor its noise, because {self._left_alone}.")
+            return epoch, batches
         saved, problem = self._load(checkpoint, state)
         self.position.evaluated = saved.evaluated
+        if self.args.ignore_data_skip:
+            if self._feed is not None:
+                self._feed.start_afresh(state.global_step, epoch)
+            return epoch, batches
         if self._feed is not None and "generators" in saved.loader:
             self._feed.restore_generators(saved.loader)
-        if self.args.ignore_data_skip:
-            return epoch, batches
 
         changes = saved.changes(self.position.settings)
         if problem or changes:
@@ -186,6 +213,7 @@ class DataProgress:
             return None
         if saved.status == "drained":
             return []
+        self._saved = None
         if feed is None:
             return self._seek_unknown_loader(saved, dataloader)
         batches = saved.batches * self._tracked.fan_in
@@ -203,13 +231,13 @@ class DataProgress:
 
     def _seek_unknown_loader(self, saved: Position, dataloader: Any) -> Any:
         name = type(dataloader).__name__
-        if "own" in saved.loader and is_stateful(dataloader):
+        if "own" in saved.loader and self._tracked.saves_itself:
             dataloader.load_state_dict(saved.loader["own"].thaw())
         elif self._is_indexed:
             self._say(f"Trainer cannot seed a `{name}`, so its random order and noise may differ after resuming.")
             return None
         else:
-            self._replay_because = self._replay_because or f"`{name}` has no `state_dict` and `load_state_dict`"
+            self._replay_because = self._replay_because or f"Trainer has no exact state for a `{name}`"
             self._to_replay = saved.batches
         return dataloader
 
@@ -217,6 +245,9 @@ class DataProgress:
         """Passes on the epoch's batches and counts them, after a replay if there must be one."""
         if self.position.status == "drained":
             return
+        if self._saved is not None and self._feed is not None and "epoch_start" in self._saved.loader:
+            # An override of `get_resumed_dataloader` did not seek this time. If it skips, it finds the same order.
+            self._feed.restore_epoch(self._saved.loader, next_batch=None)
         if self._to_replay:
             self._replay(batches)
         for batch in batches:
@@ -239,7 +270,7 @@ class DataProgress:
         position.batches = self._delivered
         if getattr(loader, "end_of_dataloader", False) or position.batches == self._length:
             position.status = "drained"
-        if self._feed is None and is_stateful(loader):
+        if self._tracked.saves_itself:
             try:
                 self._loader_state = Frozen(loader.state_dict())
             except Exception as error:  # Training must not depend on a method that only a resume needs.
@@ -250,8 +281,8 @@ class DataProgress:
             self.position.status = "closed"
 
     def save(self, folder: str, step: int, control: TrainerControl, evaluated: Iterable[str]) -> None:
-        if not self._has_begun:
-            # A subclass runs its own loop, so the position is not known.
+        if not self._has_begun or self._left_alone:
+            # A subclass runs its own loop or finds its own place, so the position is not known.
             return
         position = replace(self.position, step=step, evaluated=sorted({*self.position.evaluated, *evaluated}))
         if control.should_epoch_stop and position.status == "running":

@@ -5,6 +5,7 @@ import os
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,9 @@ import torch
 
 from ..data.data_collator import DataCollatorForLanguageModeling
 from .adapters.generator_search import find_generators, follows_seed_convention
+
+
+_GLOBALS = (random, np.random, torch.default_generator)
 
 
 def derive_seed(*key: object) -> int:
@@ -56,11 +60,11 @@ def _reseed(generator: Any, seed: int) -> None:
 
 
 def get_global_states() -> list[Any]:
-    return [get_state(generator) for generator in (random, np.random, torch.default_generator)]
+    return [get_state(generator) for generator in _GLOBALS]
 
 
 def set_global_states(states: list[Any]) -> None:
-    for generator, state in zip((random, np.random, torch.default_generator), states):
+    for generator, state in zip(_GLOBALS, states):
         set_state(generator, state)
 
 
@@ -71,6 +75,12 @@ def seed_globals(seed: int) -> None:
     torch.default_generator.manual_seed(seed % 2**32)
 
 
+def seed_each_global(keys: list[Any]) -> None:
+    """Seeds each global generator from its own key, and from no other's."""
+    for index, (generator, key) in enumerate(zip(_GLOBALS, keys)):
+        _reseed(generator, derive_seed(index, key))
+
+
 class PrivateGlobals:
     """A second set of global generators. Code inside `with` draws from it, and the first set does not advance."""
 
@@ -78,12 +88,28 @@ class PrivateGlobals:
         self.states = states
 
     def __enter__(self) -> None:
-        self._outer = get_global_states()
+        self.outer = get_global_states()
         set_global_states(self.states)
 
     def __exit__(self, *error: object) -> None:
         self.states = get_global_states()
-        set_global_states(self._outer)
+        set_global_states(self.outer)
+
+
+@dataclass
+class Origin:
+    """
+    Where the data was last begun afresh.
+
+    Attributes:
+        step (`int`): The global step, which is 0 unless a resume ignored the position.
+        epoch (`int`): Its epoch.
+        salts (`list`, *optional*): A hash of each global generator as the script left it. Format 1 has none.
+    """
+
+    step: int = 0
+    epoch: int = 0
+    salts: list[Any] | None = None
 
 
 class Noise:
@@ -98,7 +124,8 @@ class Noise:
     """
 
     def __init__(self, owner: object, seed: int) -> None:
-        self.owner, self.seed = owner, seed
+        self.owner, self._run_seed = owner, seed
+        self.origin = Origin()
         self._found: dict[str, Any] | None = None
         self._seeds = self._collator_seeds()
         self.start_from(self.states())
@@ -106,6 +133,15 @@ class Noise:
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker has its own copy of each module's variables, so it must search again.
         return {**vars(self), "_found": None}
+
+    @property
+    def seed(self) -> int:
+        return derive_seed(self._run_seed, self.origin.step) if self.origin.step else self._run_seed
+
+    def search_again(self) -> None:
+        """Call it after code that may have replaced a generator."""
+        self._found = None
+        self._seeds = self._collator_seeds()
 
     @property
     def found(self) -> dict[str, Any]:
@@ -139,9 +175,9 @@ class Noise:
                 _reseed(each, derive_seed(seed, self._salts.get(path), path))
 
     def begin_epoch(self, epoch: int) -> None:
-        """Seeds the owned generators once for an epoch, alike in all workers and ranks: they may decide the order."""
+        """Seeds the owned generators for an epoch. They may decide the order, so those that began alike stay alike."""
         self.restore(self.initial)
-        if epoch:
+        if epoch != self.origin.epoch:
             for path in self._salts.keys() & self.found.keys():
                 _reseed(self.found[path], derive_seed(self._salts[path], epoch))
 

@@ -38,7 +38,7 @@ class Frozen:
     """
 
     def __init__(self, value: Any) -> None:
-        self.token = (os.getpid(), next(_serials))
+        self.token, self.revision = (os.getpid(), next(_serials)), 0
         self.parts: list[Any] = []
         self.problem: str | None = None
         file = io.BytesIO()
@@ -53,6 +53,11 @@ class Frozen:
     def _refer(self, part: "Frozen") -> tuple[Callable[[int], None], tuple[int]]:
         self.parts.append(part)
         return _part, (len(self.parts) - 1,)
+
+    def revise(self, value: Any) -> None:
+        """Puts an equivalent `value` in this one's place, also in the copies that were taken earlier."""
+        # In one assignment, since a worker's queue may be pickling this in another thread.
+        self.__dict__ = vars(Frozen(value)) | {"token": self.token, "revision": self.revision + 1}
 
     def __deepcopy__(self, memo: object) -> "Frozen":
         return self
@@ -73,18 +78,26 @@ class Channel:
     """One end of the way from a worker to the main process. It leaves out the parts that the last state had too."""
 
     def __init__(self) -> None:
-        self._last: dict[tuple[int, int], Frozen] = {}
+        self._sent: dict[tuple[int, int], int] = {}
+        self._received: dict[tuple[int, int], Frozen] = {}
 
     def send(self, state: Frozen) -> Frozen:
         parts = state.parts
-        state.parts = [part.token if part.token in self._last else part for part in parts]
-        self._last = {part.token: part for part in parts}
+        state.parts = [part.token if self._sent.get(part.token) == part.revision else part for part in parts]
+        self._sent = {part.token: part.revision for part in parts}
         return state
 
     def receive(self, state: Frozen) -> Frozen:
-        state.parts = [part if isinstance(part, Frozen) else self._last[part] for part in state.parts]
-        self._last = {part.token: part for part in state.parts}
+        state.parts = [self._known(part) for part in state.parts]
+        self._received = {part.token: part for part in state.parts}
         return state
+
+    def _known(self, part: Any) -> Frozen:
+        if not isinstance(part, Frozen):
+            return self._received[part]
+        known = self._received.get(part.token, part)
+        known.__dict__ = vars(part)
+        return known
 
 
 def _tagged(kind: str, *fields: Any) -> dict[str, Any]:

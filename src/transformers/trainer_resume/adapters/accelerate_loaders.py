@@ -3,11 +3,13 @@
 from collections.abc import Iterator
 from typing import Any
 
+from accelerate import PartialState
 from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard
 from accelerate.utils import send_to_device
 from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe
 
 from ..feed import Feed, OpenSource
+from ..sources import is_stateful
 
 
 class _ReadAhead:
@@ -63,17 +65,25 @@ class TrackedLoader:
         filler (`Filler`, *optional*): For a dispatcher that fills up its last batch.
         is_dispatched (`bool`): Whether the first process reads for all.
         fan_in (`int`): How many of the feed's batches make one of the loader's.
+        saves_itself (`bool`): Whether there is no feed, but a `state_dict` that can be relied on.
     """
 
-    def __init__(self, original: Any, seed: int, rank: int, open_source: OpenSource) -> None:
+    def __init__(
+        self, original: Any, seed: int, rank: int, open_source: OpenSource, leave_alone: bool = False
+    ) -> None:
         self.loader = original
         self.feed: Feed | None = None
         self.filler: Filler | None = None
         self.is_dispatched, self.fan_in = False, 1
+        self.saves_itself = False
+        if leave_alone:
+            return
 
         is_prepared = type(original) in (DataLoaderShard, DataLoaderDispatcher)
         base = original.base_dataloader if is_prepared else original
         if type(base) is not DataLoader or isinstance(base.dataset, IterDataPipe | MapDataPipe):
+            # With several processes, accelerate hands out a state that is a batch off.
+            self.saves_itself = is_stateful(base) and not (is_prepared and PartialState().num_processes > 1)
             return
         self.feed = Feed(base, seed, rank, open_source)
         if not is_prepared:

@@ -1,7 +1,7 @@
 """One worker's pass over a `datasets` stream."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import ModuleType
 from typing import Any
 
@@ -25,8 +25,18 @@ class DatasetsSource(Source):
 
     remembers = False
 
+    def __init__(self, dataset: Any, noise: Noise, rank: int | None) -> None:
+        super().__init__(dataset, noise, rank)
+        self._description = _steps().describe(dataset)
+
     def describe(self) -> str:
-        return _steps().describe(self.dataset)
+        return self._description
+
+    def is_outdated(self) -> bool:
+        return _steps().has_own_start(self.dataset)
+
+    def starting_worker(self, worker: int) -> AbstractContextManager[None]:  # type: ignore[override]
+        return nullcontext()
 
     @contextmanager
     def reading(self) -> Iterator[None]:
@@ -57,6 +67,9 @@ class WrapperSource(Source):
         self._noises = {name: Noise(stream, noise.seed) for name, stream in streams.items()}
         self._swaps: dict[str, tuple[Any, Any]] = {}
 
+    def is_outdated(self) -> bool:
+        return any(_steps().has_own_start(noise.owner) for noise in self._noises.values())
+
     def _swap(self, to_copies: bool) -> None:
         for name, pair in self._swaps.items():
             old, new = pair if to_copies else reversed(pair)
@@ -78,6 +91,8 @@ class WrapperSource(Source):
 
     def open(self, epoch: int, worker: int, state: Any = None) -> Iterator[Any]:
         self._swap(to_copies=False)
+        for noise in self._noises.values():
+            noise.origin = self.noise.origin
         self._swaps = {
             name: (noise.owner, _steps().resumable_copy(noise.owner, noise, epoch, None))
             for name, noise in self._noises.items()
@@ -86,8 +101,19 @@ class WrapperSource(Source):
         return super().open(epoch, worker, state)
 
     def state(self) -> Any:
+        if get_worker_info() is None:
+            for stream, copy in self._swaps.values():
+                _steps().publish_state(stream, copy.state_dict())
         with self._copies():
             return super().state()
+
+
+def _check(stream: Any) -> None:
+    from .datasets_self_test import release_is_known
+
+    if not release_is_known():
+        raise Unsaveable("this release of `datasets` shuffles, maps or saves in a way that Trainer does not know")
+    _steps().check_datasets(stream)
 
 
 def open_source(dataset: Any, noise: Noise, rank: int | None) -> Source:
@@ -105,15 +131,15 @@ def open_source(dataset: Any, noise: Noise, rank: int | None) -> Source:
                 if isinstance(value, datasets.IterableDataset) and _steps().has_shuffle_buffer(value)
             }
             for stream in shuffled.values():
-                _steps().check_datasets(stream)
+                _check(stream)
             return WrapperSource(dataset, noise, rank, shuffled) if shuffled else source
         if isinstance(dataset, datasets.IterableDataset):
             if type(dataset).__iter__ is not datasets.IterableDataset.__iter__:
                 raise Unsaveable(f"`{type(dataset).__name__}` has an `__iter__` of its own, but no `state_dict`")
-            _steps().check_datasets(dataset)
+            _check(dataset)
             return DatasetsSource(dataset, noise, rank)
     except Unsaveable as problem:
         source.problem = str(problem)
-    except (AttributeError, ImportError, KeyError, TypeError) as error:
+    except Exception as error:  # Another release can fail in any way, and training must go on.
         source.problem = f"Trainer does not know the streams of `datasets` {datasets.__version__} ({error!r})"
     return source

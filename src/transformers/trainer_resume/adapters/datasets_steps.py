@@ -4,10 +4,9 @@ Everything that depends on private parts of `datasets`: a stream's steps, change
 A stream is a tree of steps, each with a state. Three things keep that state from being enough, and are replaced here
 in a copy of the tree: the shuffle buffer is not in it, an interleaving runs its sources in threads that race for the
 global generators, and a function that is called again after a resume would draw other random numbers.
-`check_datasets` compares the replacements with the installed release before they are used.
+`datasets_self_test.py` tries all of this on the installed release before it is used.
 """
 
-import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from copy import copy, deepcopy
@@ -188,9 +187,9 @@ class _Shuffle(_Wrapper):
     """
     Shuffles as `like` does: each round fills the buffer, permutes it, and lets all but half a buffer go.
 
-    The state is the start of the current round, and how much of the round has gone out. The rows left over from
-    earlier rounds are saved if a function made them. Otherwise reading them again is cheap, and only their serial
-    numbers are saved, with the source's state at the start of each round that they came in.
+    The state is the start of the current round, and how much of the round has gone out. If a function made the rows,
+    they are saved: those left over, and as soon as the buffer is full again, all of it. Otherwise reading them again is
+    cheap, and only their serial numbers are saved, with the source's state at the start of each round that they came in.
     """
 
     def __init__(self, like: Any) -> None:
@@ -240,26 +239,35 @@ class _Shuffle(_Wrapper):
         rng.bit_generator.state = start["rng"]
         serials, marks = start["serials"], start["marks"]
         buffer, pieces = self._reopen(start, arrow)
+        is_filled = start.get("is_filled", False)
+
+        def record(rows: Any, **more: Any) -> dict[str, Any]:
+            saved = {"rows": _table_to_bytes(rows) if arrow else rows} if self.saves_rows else {}
+            return {"rng": rng.bit_generator.state, "serials": serials, "marks": marks, **saved, **more}
+
         while True:
-            held, is_full = len(serials), False
-            for piece in pieces:
+            held = len(serials)
+            for piece in () if is_filled else pieces:
                 buffer.append(piece)
                 held += len(piece)
-                if is_full := held >= size:
+                if held >= size:
                     break
             if not held:
                 return
-            rows, order = _join(buffer, arrow), rng.permutation(held)
-            cut = held - size // 2 if is_full else held
+            rows, is_full = _join(buffer, arrow), held >= size
+            if not is_filled:
+                read = marks[-1][0] + held - len(serials)
+                serials = np.concatenate([serials, np.arange(marks[-1][0], read)])
+                marks = [*([] if self.saves_rows else marks), (read, self.ex_iterable.state_dict())]
+                if self.saves_rows:
+                    state["round"].revise(record(rows, is_filled=True))
+            order, cut = rng.permutation(held), held - size // 2 if is_full else held
             leaving, kept = _pick(rows, order[:cut], arrow), _pick(rows, order[cut:], arrow)
-            read = marks[-1][0] + held - len(serials)
-            serials = np.concatenate([serials, np.arange(marks[-1][0], read)])[order[cut:]]
-            marks = [*marks, (read, self.ex_iterable.state_dict())]
-            oldest = read if self.saves_rows else serials.min(initial=read)
-            marks = marks[max(index for index, (serial, _) in enumerate(marks) if serial <= oldest) :]
-            following = {"rng": rng.bit_generator.state, "serials": serials, "marks": marks}
-            if self.saves_rows:
-                following["rows"] = _table_to_bytes(kept) if arrow else kept
+            serials, is_filled = serials[order[cut:]], False
+            if not self.saves_rows:
+                oldest = serials.min(initial=marks[-1][0])
+                marks = marks[max(index for index, (serial, _) in enumerate(marks) if serial <= oldest) :]
+            following = record(kept)
             items = [leaving] if arrow else leaving
             for index in range(state["sent"], len(items)):
                 state["sent"] = index + 1
@@ -329,41 +337,18 @@ class _Root(_Wrapper):
         yield from _read(self._rewritten, arrow)
 
 
-def _numbers(shards: list[int]) -> Iterator[tuple[int, dict[str, int]]]:
-    return ((0, {"n": 20 * shard + row}) for shard in shards for row in range(9 + shard))
-
-
-def _tables(shards: list[int]) -> Iterator[tuple[int, pa.Table]]:
-    return ((0, pa.Table.from_pylist([row for _, row in _numbers([shard])])) for shard in shards)
-
-
-@functools.cache
-def _replacements_match() -> bool:
-    def rows(step: Any, arrow: bool) -> list[Any]:
-        step._init_state_dict()
-        return [item.to_pylist() if arrow else item for _, item in _read(step, arrow)]
-
-    sources = [steps.ExamplesIterable(_numbers, {"shards": [shard]}) for shard in range(3)]
-    tables = steps.RebatchedArrowExamplesIterable(steps.ArrowExamplesIterable(_tables, {"shards": [0, 1]}), 3)
-    shuffles = [(sources[0], False), (tables, True)]
-    for source, arrow in shuffles:
-        shuffle = steps.BufferShuffledExamplesIterable(source, buffer_size=5, generator=np.random.default_rng(0))
-        if rows(shuffle, arrow) != rows(_Shuffle(shuffle), arrow):
-            return False
-    strategies = ("first_exhausted", "all_exhausted", "all_exhausted_without_replacement")
-    mixes = [steps.CyclingMultiSourcesExamplesIterable(sources, strategy) for strategy in strategies]
-    return all(rows(mix, False) == rows(_Interleave(mix), False) for mix in mixes)
-
-
 def check_datasets(dataset: Any) -> None:
-    """Raises `Unsaveable` unless `dataset` is made of steps that this module knows, and they work as it expects."""
-    if not _replacements_match():
-        raise Unsaveable("this release of `datasets` shuffles or interleaves in a way that Trainer does not know")
+    """Raises `Unsaveable` unless `dataset` is made of steps that this module knows."""
     if dataset._starting_state_dict:
         raise Unsaveable("the stream was given a state of its own with `load_state_dict`")
     for step in _walk(dataset._ex_iterable):
         if type(step).__name__ not in _KNOWN_STEPS or getattr(step, "is_batch_accumulate_arrow_table_function", False):
             raise Unsaveable(f"the stream has a step whose state Trainer does not know, `{type(step).__name__}`")
+
+
+def has_own_start(dataset: Any) -> bool:
+    """Whether the script has loaded a state into `dataset` for its present epoch."""
+    return bool(dataset._starting_state_dict) and dataset._starting_state_dict["epoch"] == dataset.epoch
 
 
 def has_shuffle_buffer(dataset: Any) -> bool:
@@ -386,7 +371,7 @@ def resumable_copy(dataset: Any, noise: Noise, epoch: int, rank: int | None) -> 
     # Ranks that take turns at the same rows must filter them alike. If they take shards, `_Root` tells them apart.
     place = _Place(noise, (epoch, None if dataset._distributed else rank))
     stream = object.__new__(type(dataset))
-    vars(stream).update(vars(dataset), _ex_iterable=_Root(dataset._ex_iterable, place))
+    vars(stream).update(vars(dataset), _ex_iterable=_Root(dataset._ex_iterable, place), _starting_state_dict=None)
     return stream
 
 

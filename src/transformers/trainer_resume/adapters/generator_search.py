@@ -17,7 +17,7 @@ import torch
 
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _LIBRARIES = sys.stdlib_module_names | {"accelerate", "datasets", "numpy", "pyarrow", "torch", "transformers"}
-_LEAVES = (str, bytes, int, float, type(None), np.ndarray, torch.Tensor, type, ModuleType, logging.Logger)
+_LEAVES = (str, bytes, int, float, type(None), np.ndarray, torch.Tensor, type, logging.Logger)
 # Large, and no part of the data. Named, because importing them here would be circular.
 _DEAD_ENDS = {"PreTrainedModel", "PreTrainedTokenizerBase", "Trainer"}
 # A dataset may hold millions of objects. The search is breadth-first, so these limits cut off its rows.
@@ -63,6 +63,9 @@ def _members(value: Any) -> Iterator[tuple[Any, Any]]:
         yield from ((key if isinstance(key, str) else index, item) for index, (key, item) in items)
     elif kind in (list, tuple):
         yield from enumerate(value[:_MAX_ITEMS])
+    elif issubclass(kind, ModuleType):
+        if vars(value).get("__name__", "").partition(".")[0] not in _LIBRARIES:
+            yield from (item for item in list(vars(value).items()) if issubclass(type(item[1]), GENERATORS))
     elif kind is FunctionType:
         yield from _function_members(value)
     elif kind in (MethodType, BuiltinMethodType) or kind.__name__ == "cython_function_or_method":
@@ -83,8 +86,8 @@ def _members(value: Any) -> Iterator[tuple[Any, Any]]:
 
 def find_generators(owner: object, skip: Iterable[object] = ()) -> dict[str, Any]:
     """
-    The generators that `owner` reaches through attributes, closures, partial arguments and the global variables that
-    its functions read, each under a path that is the same in every process. A collator that
+    The generators that `owner` reaches through attributes, closures, partial arguments, and the global variables and
+    modules that its functions read, each under a path that is the same in every process. A collator that
     `follows_seed_convention` is listed in place of its generator, which may not exist yet.
     """
     shared = (random.random.__self__, np.random.mtrand._rand, torch.default_generator)  # type: ignore[attr-defined]
