@@ -126,7 +126,7 @@ def main() -> None:
         columns = [
             sides["stock"].ask("resumes", early, False, 1),
             sides["fork"].ask("resumes", args.rows, False, 3),
-            sides["fork"].ask("resumes", early, True, 1),
+            sides["fork"].ask("resumes", args.rows, True, 3),
         ]
         print("| Rows trained | Stock | Fork | Fork, `map` before `shuffle` |\n|---|---|---|---|")
         for rows in args.rows:

@@ -3,6 +3,8 @@ import random
 import unittest
 from functools import partial
 from importlib.util import find_spec
+from itertools import count
+from types import ModuleType
 from unittest.mock import patch
 
 from parameterized import parameterized
@@ -23,6 +25,7 @@ if is_torch_available():
         assert_resumes,
         checkpoint,
         noisy_stack,
+        takes_generator,
         train,
         warnings_logged,
     )
@@ -62,6 +65,10 @@ if is_torch_available():
         def __iter__(self):
             order, worker = self.generator.sample(range(22), 22), get_worker_info()
             return ({"input_ids": [index]} for index in (order if worker is None else order[worker.id :: 2]))
+
+    class Samples(IterableDataset):
+        def __iter__(self):
+            return ({"input_ids": [random.randrange(10**9)]} for _ in count())
 
     class HoldsAnObject(StatefulStream):
         def state_dict(self):
@@ -157,6 +164,55 @@ class IterableResumeTest(TestCasePlus):
 
         run = train(self.get_auto_remove_tmp_dir(), PlainStream(), trainer_class=OwnLoader, max_steps=2)
         self.assertEqual(set(run.rows), {0, 1, 2})
+
+    def test_loader_of_ones_own_is_exact_and_reads_no_further_than_trained(self):
+        class OwnLoader(Trainer):
+            def get_train_dataloader(self):
+                return DataLoader(self.train_dataset, 3, collate_fn=noisy_stack)
+
+        for size, accumulation in [(21, 1), (22, 1), (22, 3)]:
+            data = lambda: {"dataset": StatefulStream(size, noisy=True), "trainer_class": OwnLoader}  # noqa: B023, E731
+            assert_resumes(
+                self.get_auto_remove_tmp_dir(), data, max_steps=10, gradient_accumulation_steps=accumulation
+            )
+        stream = StatefulStream()
+        train(self.get_auto_remove_tmp_dir(), stream, trainer_class=OwnLoader, max_steps=2)
+        self.assertEqual(stream.position, 6)
+
+    def test_ignoring_the_position_draws_new_rows_and_resumes_exactly_later(self):
+        folder = self.get_auto_remove_tmp_dir()
+        first = train(folder, Samples(), max_steps=3)
+        second = train(folder, Samples(), resume=checkpoint(folder, 3), max_steps=8, ignore_data_skip=True)
+        third = train(folder, Samples(), resume=checkpoint(folder, 5), max_steps=8)
+        self.assertFalse(set(first.rows) & set(second.rows))
+        self.assertEqual((third.batches, third.weights), (second.after(5), second.weights))
+
+    def test_generator_in_a_module(self):
+        def make():
+            settings = ModuleType("settings")
+            settings.generator = random.Random(0)
+            return {"dataset": Rows(), "collator": lambda rows: takes_generator(rows, settings.generator)}
+
+        assert_resumes(self.get_auto_remove_tmp_dir(), make, [3], max_steps=5)
+
+    def test_release_of_accelerate_that_reads_otherwise_is_left_alone(self):
+        from accelerate.data_loader import DataLoaderDispatcher
+
+        from transformers.trainer_resume.adapters.accelerate_self_test import find_problem
+
+        def needs_a_real_loader(loader, iterate=DataLoaderDispatcher.__iter__):
+            assert isinstance(loader.base_dataloader, DataLoader)
+            return iterate(loader)
+
+        folder = self.get_auto_remove_tmp_dir()
+        self.addCleanup(find_problem.cache_clear)
+        find_problem.cache_clear()
+        with patch.object(DataLoaderDispatcher, "__iter__", needs_a_real_loader):
+            unbroken = train(folder, StatefulStream(), max_steps=6)
+            with warnings_logged() as said:
+                resumed = train(folder, StatefulStream(), resume=checkpoint(folder, 3), max_steps=6)
+        self.assertEqual((resumed.rows, resumed.weights), (list(range(9, 18)), unbroken.weights))
+        self.assertIn("accelerate", "".join(said))
 
     @unittest.skipUnless(find_spec("torchdata"), "needs torchdata")
     def test_stateful_data_loader(self):

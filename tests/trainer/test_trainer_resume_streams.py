@@ -203,7 +203,7 @@ class StreamResumeTest(TestCasePlus):
         noise = [row[1] for batch in run.batches for row in batch]
         self.assertEqual(len(set(noise)), len(noise))
 
-    @parameterized.expand([("shuffle_first", 10), ("map_first", 10 + 16)])
+    @parameterized.expand([("shuffle_first", 10), ("map_first", 10 + 8)])
     def test_transform_calls_do_not_grow_with_the_step(self, order, in_flight):
         calls = []
 
@@ -221,6 +221,36 @@ class StreamResumeTest(TestCasePlus):
             train(self.folder, make(), resume=checkpoint(self.folder, step), max_steps=step + 1, save_strategy="no")
             # The new batch and the one read ahead may start another map batch and another half buffer.
             self.assertLessEqual(len(calls), in_flight + 10)
+
+    @parameterized.expand([(None, {}), (FEATURES, {}), (None, {"dataloader_num_workers": 1})])
+    def test_rows_in_the_shuffle_buffer_are_not_mapped_again(self, features, args):
+        log = Path(self.folder, "mapped")
+
+        def noted(row):
+            with log.open("a") as file:
+                file.write(".")
+            return row
+
+        def make():
+            return generated(1, 400).map(noted, features=features).shuffle(seed=0, buffer_size=60)
+
+        unbroken = train(self.folder, make(), max_steps=24, **args)
+        # The buffer is filled again after step 20.
+        for step in (13, 20):
+            log.write_text("")
+            more = {"resume": checkpoint(self.folder, step), "max_steps": step + 1, "save_strategy": "no"}
+            self.assertEqual(train(self.folder, make(), **more, **args).batches, unbroken.after(step)[:1])
+            self.assertEqual(log.read_text(), "")
+
+    @parameterized.expand(["_Root._init_state_dict", "_seed_map", "_seed_generator", "describe", "publish_state"])
+    def test_private_part_that_has_changed_stops_no_run(self, name):
+        def make():
+            return generated().map(dict).shuffle(seed=0, buffer_size=8)
+
+        self.addCleanup(release_is_known.cache_clear)
+        release_is_known.cache_clear()
+        with patch(f"transformers.trainer_resume.adapters.datasets_steps.{name}", side_effect=RuntimeError):
+            assert_resumes(self.folder, make, [3], replays=True, max_steps=5)
 
     def test_raw_rows_stay_out_of_the_checkpoint(self):
         rows = datasets.Dataset.from_dict({"text": ["confidential"] * 50, "input_ids": [[1]] * 50})

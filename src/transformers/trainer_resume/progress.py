@@ -231,13 +231,13 @@ class DataProgress:
 
     def _seek_unknown_loader(self, saved: Position, dataloader: Any) -> Any:
         name = type(dataloader).__name__
-        if "own" in saved.loader and self._tracked.saves_itself:
+        if "own" in saved.loader and not self._tracked.problem:
             dataloader.load_state_dict(saved.loader["own"].thaw())
         elif self._is_indexed:
             self._say(f"Trainer cannot seed a `{name}`, so its random order and noise may differ after resuming.")
             return None
         else:
-            self._replay_because = self._replay_because or f"Trainer has no exact state for a `{name}`"
+            self._replay_because = self._replay_because or self._tracked.problem
             self._to_replay = saved.batches
         return dataloader
 
@@ -270,7 +270,7 @@ class DataProgress:
         position.batches = self._delivered
         if getattr(loader, "end_of_dataloader", False) or position.batches == self._length:
             position.status = "drained"
-        if self._tracked.saves_itself:
+        if self._feed is None and not self._tracked.problem:
             try:
                 self._loader_state = Frozen(loader.state_dict())
             except Exception as error:  # Training must not depend on a method that only a resume needs.

@@ -1,6 +1,5 @@
 """Puts a `Feed` under the training data loader, leaving accelerate to shard, dispatch and move the batches."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from accelerate import PartialState
@@ -10,27 +9,6 @@ from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe
 
 from ..feed import Feed, OpenSource
 from ..sources import is_stateful
-
-
-class _ReadAhead:
-    """Gives a loader that accelerate has not prepared the same notice of its end: `end_of_dataloader`."""
-
-    def __init__(self, feed: Feed) -> None:
-        self.feed, self.end_of_dataloader = feed, False
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.feed, name)
-
-    def __len__(self) -> int:
-        return len(self.feed)
-
-    def __iter__(self) -> Iterator[Any]:
-        batches, end = iter(self.feed), object()
-        following = next(batches, end)
-        while following is not end:
-            batch, following = following, next(batches, end)
-            self.end_of_dataloader = following is end
-            yield batch
 
 
 class Filler:
@@ -57,15 +35,26 @@ class Filler:
         return rows
 
 
+def _find_state_problem(loader: Any, is_prepared: bool) -> str | None:
+    name, dataset = type(loader).__name__, getattr(loader, "dataset", None)
+    if not is_stateful(loader):
+        return f"`{name}` has no `state_dict` and `load_state_dict`"
+    if is_prepared and PartialState().num_processes > 1:
+        return f"with several processes, accelerate's state of a `{name}` can be a batch off"
+    if hasattr(dataset, "state_dict") and not is_stateful(dataset):
+        return f"a `{name}` loses rows of this dataset, which a plain `DataLoader` would resume at once"
+    return None
+
+
 class TrackedLoader:
     """
     Attributes:
-        loader: What to iterate over: a copy of `original` that reads from `feed`, or else `original` itself.
+        loader: What to iterate over: `feed`, or a copy of `original` that reads from it, or else `original` itself.
         feed (`Feed`, *optional*): Missing if `original` is of a class whose workings we do not know.
         filler (`Filler`, *optional*): For a dispatcher that fills up its last batch.
         is_dispatched (`bool`): Whether the first process reads for all.
         fan_in (`int`): How many of the feed's batches make one of the loader's.
-        saves_itself (`bool`): Whether there is no feed, but a `state_dict` that can be relied on.
+        problem (`str`, *optional*): Why `original`'s own `state_dict` cannot take the place of a missing feed.
     """
 
     def __init__(
@@ -75,19 +64,19 @@ class TrackedLoader:
         self.feed: Feed | None = None
         self.filler: Filler | None = None
         self.is_dispatched, self.fan_in = False, 1
-        self.saves_itself = False
+        self.problem: str | None = None
         if leave_alone:
+            self.problem = "the loader is left alone"
             return
 
         is_prepared = type(original) in (DataLoaderShard, DataLoaderDispatcher)
         base = original.base_dataloader if is_prepared else original
         if type(base) is not DataLoader or isinstance(base.dataset, IterDataPipe | MapDataPipe):
-            # With several processes, accelerate hands out a state that is a batch off.
-            self.saves_itself = is_stateful(base) and not (is_prepared and PartialState().num_processes > 1)
+            self.problem = _find_state_problem(base, is_prepared)
             return
         self.feed = Feed(base, seed, rank, open_source)
         if not is_prepared:
-            self.loader = _ReadAhead(self.feed)
+            self.loader = self.feed
             return
         self.loader = object.__new__(type(original))
         vars(self.loader).update(vars(original), base_dataloader=self.feed)

@@ -13,11 +13,15 @@ from datasets.distributed import split_dataset_by_node
 
 from ..randomness import Noise, preserved_globals
 from ..serialization import Frozen
-from .datasets_steps import check_datasets, describe, has_own_start, publish_state, resumable_copy
+from . import datasets_steps as ours
 
 
 _STRATEGIES = ("first_exhausted", "all_exhausted", "all_exhausted_without_replacement")
 _FEATURES = datasets.Features({"n": datasets.Value("int64")})
+
+
+def _draw(noise: int) -> int:
+    return random.randrange(noise) if noise else 0
 
 
 class Generator:
@@ -28,7 +32,7 @@ class Generator:
 
     def rows(self, shards: list[int]) -> Iterator[tuple[int, dict[str, int]]]:
         for shard in shards:
-            yield from ((0, {"n": 10 * shard + row + random.randint(0, self.noise)}) for row in range(3 + shard))
+            yield from ((0, {"n": 10 * shard + row + _draw(self.noise)}) for row in range(3 + shard))
 
 
 def _tables(shards: list[int]) -> Iterator[tuple[int, pa.Table]]:
@@ -44,10 +48,10 @@ def _streams(noise: int) -> Iterator[Any]:
         return _stream(steps.ExamplesIterable(Generator(noise).rows, {"shards": list(shards)}))
 
     def add(row: dict[str, int]) -> dict[str, int]:
-        return {"n": row["n"] + 100 + random.randint(0, noise)}
+        return {"n": row["n"] + 100 + _draw(noise)}
 
     def add_to_all(rows: dict[str, list[int]], indices: list[int]) -> dict[str, list[int]]:
-        return {"n": [n + index + random.randint(0, noise) for n, index in zip(rows["n"], indices)]}
+        return {"n": [n + index + _draw(noise) for n, index in zip(rows["n"], indices)]}
 
     yield split_dataset_by_node(generated(0, 1, 2, 3).map(add).shuffle(seed=0, buffer_size=5), 1, 2)
     tables = _stream(steps.ArrowExamplesIterable(_tables, {"shards": [0, 1]})).shuffle(seed=0, buffer_size=5)
@@ -57,20 +61,20 @@ def _streams(noise: int) -> Iterator[Any]:
 
 
 def _copy(stream: Any) -> Any:
-    return resumable_copy(stream, Noise(None, 0), stream.epoch, 0)
+    return ours.resumable_copy(stream, Noise(None, 0), stream.epoch, 0)
 
 
 def _reads_alike(stream: Any) -> bool:
     """Whether a copy has the stream's rows, and hands it a state that it can load."""
-    check_datasets(stream)
-    describe(stream)
+    ours.check_datasets(stream)
+    ours.describe(stream)
     stream.set_epoch(1)
     copy = _copy(stream)
-    if list(copy) != list(stream) or has_own_start(stream):
+    if list(copy) != list(stream) or ours.has_own_start(stream):
         return False
-    publish_state(stream, copy.state_dict())
+    ours.publish_state(stream, copy.state_dict())
     stream.load_state_dict(stream.state_dict())
-    return has_own_start(stream)
+    return ours.has_own_start(stream)
 
 
 def _resumes(stream: Any) -> bool:
