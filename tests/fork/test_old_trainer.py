@@ -4,7 +4,6 @@ import inspect
 
 import pytest
 import torch
-from torch.utils.tensorboard import SummaryWriter
 
 from transformers import (
     BertConfig,
@@ -62,11 +61,8 @@ def test_keywords(cls, build, tmp_path):
 
 def test_tensorboard_writes_where_it_is_told(build, tmp_path):
     build(arguments={"logging_dir": tmp_path / "logs"}).train()
-    writer = SummaryWriter(tmp_path / "own")
-    build(tb_writer=writer).train()
-    for folder in ("logs", "own"):
-        (events,) = (tmp_path / folder).iterdir()
-        assert b"train/loss" in events.read_bytes()
+    (events,) = (tmp_path / "logs").iterdir()
+    assert b"train/loss" in events.read_bytes()
 
 
 def test_model_path_resumes_a_checkpoint_and_passes_over_a_plain_model(build, tmp_path):

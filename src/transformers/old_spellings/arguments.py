@@ -26,7 +26,7 @@ def takes_old_arguments(cls: Class) -> Class:
         for each in subclass.__mro__:
             init = vars(each).get("__init__")
             if issubclass(each, cls) and init and not hasattr(init, "translates") and _takes_fields(init):
-                each.__init__ = _translating(init)  # type: ignore[misc]
+                each.__init__ = _translating(init)  # type: ignore[method-assign, misc]
         return super(cls, subclass).__new__(subclass)  # type: ignore[arg-type]
 
     def set_attribute(self: Any, name: str, value: Any) -> None:

@@ -26,7 +26,6 @@ _GROWN = {
 _KEYWORDS = {
     "tokenizer": "`tokenizer=` is now `processing_class=`.",
     "prediction_loss_only": "`prediction_loss_only=` is now an argument of `TrainingArguments`.",
-    "tb_writer": "`tb_writer=` is now `callbacks=[TensorBoardCallback(tb_writer)]`.",
 }
 _RENAMED = {
     "tokenizer": "processing_class",
@@ -73,7 +72,7 @@ def takes_old_keywords(cls: Class) -> Class:
 
     @functools.wraps(init)
     def wrapper(self: Any, *args: Any, **kwargs: Any) -> None:
-        tokenizer, loss_only, writer = (kwargs.pop(name, None) for name in _KEYWORDS)
+        tokenizer, loss_only = (kwargs.pop(name, None) for name in _KEYWORDS)
         given = dict(zip(parameters, args)) | kwargs
         if tokenizer is not None:
             if given.get("processing_class") is None:
@@ -82,17 +81,12 @@ def takes_old_keywords(cls: Class) -> Class:
                 raise ValueError("`tokenizer` and `processing_class` differ. Pass only `processing_class`.")
         if loss_only is False and getattr(given.get("args"), "prediction_loss_only", False):
             raise ValueError("`prediction_loss_only` disagrees with that of `args`. Set it only in `args`.")
-        advice = [text for text, value in zip(_KEYWORDS.values(), (tokenizer, loss_only, writer)) if value is not None]
+        advice = [text for text, value in zip(_KEYWORDS.values(), (tokenizer, loss_only)) if value is not None]
         if advice:
             warn(*advice)
         init(self, *args, **kwargs)
         if loss_only:
             self.args.prediction_loss_only = True
-        if writer is not None:
-            from ..integrations.integration_utils import TensorBoardCallback
-
-            self.remove_callback(TensorBoardCallback)
-            self.add_callback(TensorBoardCallback(writer))
 
     cls.__init__ = wrapper  # type: ignore[misc]
     return cls
