@@ -29,7 +29,7 @@ class TransformedStream(IterableDataset):
     """
     Rows of `length` token ids.
 
-    A plain stream shuffles finished rows, and a resume fills half of that buffer again. This one shuffles passages of
+    A plain stream shuffles finished rows, and a resume packs a batch of text again. This one shuffles passages of
     raw text, each about a row long, and transforms them only as they leave. Its state holds the tokens that have not
     gone into a row yet, so a resume transforms nothing that had been transformed for a trained row.
     """
