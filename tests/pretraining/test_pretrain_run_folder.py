@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import signal
 import time
@@ -14,7 +15,8 @@ from parameterized import parameterized
 from tests.pretraining.pretrain_helper import FLAGS, PretrainCase, read, snapshot, weights, write_corpus
 from transformers import EarlyStoppingCallback, TrainerCallback, pretrain
 from transformers.pretraining.run_folder import RunFolder
-from transformers.testing_utils import require_torch
+from transformers.testing_utils import CaptureLogger, require_torch
+from transformers.utils import logging
 
 
 class At(TrainerCallback):
@@ -79,6 +81,20 @@ class ResumeTest(PretrainCase):
         self.assertAlmostEqual(self.watcher.rates[0], rates[2] / 4)
         self.assertEqual((self.watcher.group["weight_decay"], checkpoints("out")), (0.5, [2, 5, 6]))
 
+    def test_each_change_is_said_once_and_a_plateau_schedule_can_take_over(self):
+        self.train(kill_at=4)
+        flags = {
+            "learning_rate": 0.0123,
+            "lr_scheduler_type": "reduce_lr_on_plateau",
+            "eval_steps": 1,
+            "save_steps": 5,
+        }
+        with CaptureLogger(logging.get_logger()) as logged:
+            self.call(resume_from_checkpoint="out", **flags)
+        self.assertEqual(self.watcher.rates, [0.0123] * 4)
+        said = self.printed.getvalue() + logged.out
+        self.assertEqual([len(re.findall(f"{name}\\W+(was|\\d+ .from)", said)) for name in flags], [1] * len(flags))
+
     def test_a_finished_run_is_made_longer_and_its_first_result_kept(self):
         first = weights("unbroken")
         self.call(resume_from_checkpoint="unbroken", max_steps=8, config_overrides="dropout_rate=0")
@@ -96,7 +112,6 @@ class ResumeTest(PretrainCase):
             ({"model_name_or_path": "unbroken"}, "comes from the checkpoint"),
             ({"max_steps": 3}, "at step 4"),
             ({"num_train_epochs": 0.01}, "at step 4"),
-            ({"lr_scheduler_type": "reduce_lr_on_plateau", "eval_steps": 1}, "checkpoint's state"),
         ]
     )
     def test_what_cannot_change_is_refused(self, flags, reason):
@@ -172,6 +187,18 @@ class ResumeTest(PretrainCase):
             self.train(**flags, callbacks=[At(3, lambda _: signal.raise_signal(signal.SIGTERM))])
         self.assertFalse(Path("out/model.safetensors").exists())
         self.assert_unbroken(self.train(**flags), [4, 5, 6])
+
+    @unittest.skipIf(os.name == "nt", "needs SIGTERM")
+    def test_a_step_that_sigterm_interrupts_counts_once(self):
+        class Signals(TrainerCallback):
+            def on_step_begin(self, args, state, control, **kwargs):
+                if state.global_step == 3:
+                    signal.raise_signal(signal.SIGTERM)
+
+        self.enterContext(unittest.mock.patch("threading.Timer", lambda _, action: unittest.mock.Mock(start=action)))
+        flags = {"enable_jit_checkpoint": True, "save_steps": 100}
+        self.assertRaises(SystemExit, self.train, **flags, callbacks=[Signals()])
+        self.assertEqual(self.train(**flags).metrics["train_tokens"], self.unbroken.metrics["train_tokens"])
 
     def test_a_saved_run_is_scored_at_its_own_length_and_noise(self):
         flags = {"max_seq_length": 20, "mlm_probability": 0.3}

@@ -182,10 +182,11 @@ def checkpoint(folder, step):
 
 @contextmanager
 def warnings_logged():
-    """Collects the library's warnings in a list."""
+    """Collects the library's warnings in a list, but for those that name a changed setting."""
     messages = []
     handler = logging.Handler(logging.WARNING)
     handler.emit = lambda record: messages.append(record.getMessage())
+    handler.addFilter(lambda record: record.name != "transformers.trainer_resume.changes")
     library = logging.getLogger("transformers")
     library.addHandler(handler)
     try:

@@ -30,7 +30,6 @@ _FIXED = {
     **dict.fromkeys(("optim", "optim_args", "optim_target_modules"), "the checkpoint holds that optimizer's state"),
     "do_train": "a resume trains",
 }
-_SELF_DRIVEN_SCHEDULES = ("reduce_lr_on_plateau", "greedy")
 # Flags that start like this change how a run goes about its work, and not its result.
 _HOW = ("cache_dir", "dataloader_num", "dataloader_p", "ddp_", "disable_tqdm", "log", "save_", "use_cpu", "trust_")
 _AFTER_TRAINING = (
@@ -64,10 +63,8 @@ def _reason_against(name: str, old: Any, new: Any, plan: Flags) -> str | None:
         changed = _differences(parse_overrides(old), parse_overrides(new)).keys()
         if changed - set(LIVE_OVERRIDES):
             return f"the checkpoint's weights have their shapes; only {', '.join(LIVE_OVERRIDES)} can be given anew"
-    is_self_driven = plan.get("lr_scheduler_type") in _SELF_DRIVEN_SCHEDULES or old in _SELF_DRIVEN_SCHEDULES
-    if name.startswith(("learning_rate", "lr_scheduler", "warmup", "weight_decay", "adam_")):
-        if plan.get("deepspeed") or (is_self_driven and not name.startswith(("weight_decay", "adam_"))):
-            return "with this schedule, or with DeepSpeed, it is part of the checkpoint's state"
+    if plan.get("deepspeed") and name.startswith(("learning_rate", "lr_scheduler", "warmup", "weight_decay", "adam_")):
+        return "with DeepSpeed, it is part of the checkpoint's state"
     if name == "seed" and "data_seed" in plan:
         return "the weights and dropout go on from the checkpoint, and the data follows --data_seed"
     return _FIXED.get(name)

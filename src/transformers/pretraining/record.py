@@ -35,7 +35,7 @@ class RunRecord:
         history (`list`): Each step at which the flags changed, with the flags from then on.
         step (`int`): The step at which training ended.
         was_stopped (`bool`): Whether a callback ended the training with steps still to come.
-        totals (`dict`): In a checkpoint, the sums that the results are made of.
+        totals (`dict`): In a checkpoint, the number of `tokens` trained so far.
         files (`dict`): The checksum of each file that the run put into its folder, or `None` if it is not known.
         pending (`dict`): File operations that have been decided on, and may not all be done. See `RunFolder.settle`.
     """

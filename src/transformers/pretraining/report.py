@@ -41,15 +41,6 @@ def warn(text: str) -> None:
 class Bars(ProgressCallback):
     """Trainer's progress bars, without its log lines."""
 
-    training_bar: Any
-
-    def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: Any, **kwargs: Any) -> None:
-        super().on_train_begin(args, state, control, **kwargs)
-        if self.training_bar is not None:
-            # Steps from before a resume would count towards the speed.
-            self.current_step = self.training_bar.initial = state.global_step
-            self.training_bar.n = self.training_bar.last_print_n = state.global_step
-
     def on_log(self, *args: Any, **kwargs: Any) -> None:
         pass
 
@@ -77,7 +68,8 @@ class LogLines(TrainerCallback):
             return
         parts = [f"step {state.global_step:,}/{state.max_steps:,}"]
         parts += [f"{name} {value:.4g}" for name, value in logs.items() if _is_shown(name, value)]
-        if "loss" in logs:
+        # A resume may log its checkpoint's step, before it has a speed.
+        if "loss" in logs and state.global_step > self._first_step:
             now, tokens = time.perf_counter(), self.count_tokens()
             speed = (tokens - self._last[1]) / (now - self._last[0])
             left = (now - self._start) / (state.global_step - self._first_step) * (state.max_steps - state.global_step)

@@ -1,4 +1,4 @@
-"""The Trainer of [`pretrain`]: it knows of the run, and a resume takes its settings from the run's plan."""
+"""The Trainer of [`pretrain`]: it knows of the run, and counts its tokens."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,9 +11,8 @@ from torch import nn
 from ..trainer import DEFAULT_PROGRESS_CALLBACK
 from ..trainer_callback import PrinterCallback, TrainerCallback, TrainerControl, TrainerState
 from ..trainer_non_finite import NonFiniteLossCallback
-from ..trainer_pt_utils import nested_gather
+from ..trainer_resume.changes import Changes, Differences
 from ..trainer_resume.checksums import JIT_MARK_NAME
-from ..trainer_resume.settings import own_settings_kept
 from ..trainer_utils import PREFIX_CHECKPOINT_DIR, TrainOutput
 from ..training_args import TrainingArguments
 from ..utils import hf_api
@@ -36,6 +35,22 @@ class _AfterFirstStep(TrainerCallback):
             self.action()
 
 
+class _FlagChanges(Changes):
+    """A run that has a record has named its changed flags before it trains. What follows from them is left to say."""
+
+    are_flags_named = False
+
+    def name(self, changed: Differences, effect: str = "") -> None:
+        if not self.are_flags_named or effect:
+            super().name(changed, effect)
+        else:
+            # A callback's arguments, which go by `Class.name`, are not flags.
+            super().name({name: values for name, values in changed.items() if "." in name})
+
+    def say(self, line: str) -> None:
+        say(line)
+
+
 class PretrainingTrainer(DenoisingTrainer):
     """
     Args:
@@ -49,8 +64,6 @@ class PretrainingTrainer(DenoisingTrainer):
     All other arguments are [`Trainer`]'s.
     """
 
-    optimizer: Any
-
     def __init__(self, objective: Objective, record: RunRecord, take_over: Callable[[], None], **kwargs: Any) -> None:
         self.objective, self.record = objective, record
         self._take_over = _AfterFirstStep(take_over)
@@ -61,11 +74,11 @@ class PretrainingTrainer(DenoisingTrainer):
         self.remove_callback(PrinterCallback if self.args.disable_tqdm else DEFAULT_PROGRESS_CALLBACK)
         if not self.args.disable_tqdm:
             self.add_callback(self._bars)
-        self._log_lines = LogLines(lambda: int(self._earlier["tokens"]) + self.tokens_trained)
+        self._log_lines = LogLines(self._count_tokens)
+        self._resume_changes = _FlagChanges()
         self.was_preempted = False
-        self._earlier = {"tokens": 0.0, "loss": 0.0, "steps": 0.0}
-        self._first_step = 0
-        self._loss_sum = torch.zeros((), device=self.args.device)
+        self._earlier_tokens = 0
+        self._tokens_before: dict[int, int] = {}
         self._checkpoint_record: RunRecord | None = None
 
     def train(self, *args: Any, **kwargs: Any) -> TrainOutput:
@@ -78,59 +91,47 @@ class PretrainingTrainer(DenoisingTrainer):
         if self.state.global_step == 0 and not self.was_preempted:
             raise ValueError("The training text does not fill one batch. Add text, or use shorter or fewer rows.")
         self._take_over.act_once()
-        if self.state.global_step == self._first_step:
+        if self.state.global_step == self._initial_global_step:
             # Only the end was left to do, which has no speed.
             for name in [name for name in output.metrics if name.endswith(("_per_second", "_runtime"))]:
                 del output.metrics[name]
         return output
 
-    def training_step(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> torch.Tensor:
-        loss = super().training_step(model, inputs, *args, **kwargs)
-        self._loss_sum += loss
-        return loss
+    def _count_tokens(self) -> int:
+        return self._earlier_tokens + self.tokens_trained
 
-    def _totals(self) -> dict[str, float]:
-        """Over the whole run. All processes must call this together."""
-        loss = nested_gather(self._loss_sum, self.args.parallel_mode).mean().item()
-        # On the host, so that a long run does not add small losses to a large float32.
-        self._earlier["loss"] += loss
-        self._loss_sum.zero_()
-        steps = self._earlier["steps"] + self.state.global_step - self._first_step
-        return {"tokens": self._earlier["tokens"] + self.tokens_trained, "loss": self._earlier["loss"], "steps": steps}
+    def training_step(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> torch.Tensor:
+        # SIGTERM can bring a save in the middle of a step, which the resume then repeats.
+        if self.state.global_step not in self._tokens_before:
+            self._tokens_before = {self.state.global_step: self._count_tokens()}
+        return super().training_step(model, inputs, *args, **kwargs)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "train_loss" in logs:
-            totals = self._totals()
-            logs["train_tokens"] = int(totals["tokens"])
-            del logs["train_loss"]
-            if totals["steps"]:
-                logs["train_loss"] = totals["loss"] / totals["steps"]
-        elif "loss" in logs:
-            self._totals()
+            logs["train_tokens"] = self._count_tokens()
+            if self.state.global_step == self._running_losses.uncounted_steps:
+                del logs["train_loss"]
         super().log(logs, start_time)
 
     def _init_training_state(
         self, max_steps: int, steps_per_epoch: int, epochs: int, checkpoint: str | None, trial: Any
     ) -> tuple[int, int]:
+        saved = None if checkpoint is None else RunRecord.peek(checkpoint)
+        self._resume_changes.are_flags_named = saved is not None
         position = super()._init_training_state(max_steps, steps_per_epoch, epochs, checkpoint, trial)
-        self.state.compute_steps(self.args, max_steps)
-        self._first_step = step = self.state.global_step
-        if step > max_steps:
+        if (step := self.state.global_step) > max_steps:
             raise ValueError(
                 f"{checkpoint} is at step {step:,}, beyond the {max_steps:,} steps asked for. Ask for at least that "
                 "many, or name an earlier checkpoint in --resume_from_checkpoint."
             )
-        if checkpoint is not None:
-            saved = RunRecord.peek(checkpoint)
-            self._earlier = dict(saved.totals) if saved and saved.totals else self._estimate_totals()
+        # A checkpoint without a record counts as if it had had today's batches.
+        estimate = step * self.get_total_train_batch_size(self.args) * self.record.plan["max_seq_length"]
+        self._earlier_tokens = int(saved.totals["tokens"] if saved and saved.totals else estimate)
         return position
 
-    def _estimate_totals(self) -> dict[str, float]:
-        """For a checkpoint without a record: from its log, and as if it had had today's batches."""
-        logged = {entry["step"]: entry["loss"] for entry in self.state.log_history if "loss" in entry}
-        loss = sum(logged[step] * (step - before) for before, step in zip([0, *logged], logged))
-        rows = self.state.global_step * self.get_total_train_batch_size(self.args)
-        return {"tokens": rows * self.record.plan["max_seq_length"], "loss": loss, "steps": max(logged, default=0)}
+    def _compare_with_checkpoint(self, args: TrainingArguments) -> None:
+        if not self._resume_changes.are_flags_named:
+            super()._compare_with_checkpoint(args)
 
     def _issue_warnings_after_load(self, load_result: Any) -> None:
         """Tied weights are saved once. Any other difference means that the checkpoint is of another model."""
@@ -146,19 +147,6 @@ class PretrainingTrainer(DenoisingTrainer):
             )
         super()._issue_warnings_after_load(load_result._replace(missing_keys=missing))
 
-    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        if self.is_deepspeed_enabled:
-            return super()._load_optimizer_and_scheduler(checkpoint)
-        with own_settings_kept(self.optimizer, self.lr_scheduler):
-            super()._load_optimizer_and_scheduler(checkpoint)
-            before = self.optimizer.param_groups[0]["lr"]
-        after = self.optimizer.param_groups[0]["lr"]
-        # Adafactor's own schedule leaves the rate unset.
-        if before is not None and before != after:
-            say(
-                f"Under the new settings, step {self.state.global_step + 1:,} has a rate of {after:.4g}, not {before:.4g}."
-            )
-
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
         folder = Path(self.args.output_dir or "", f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}")
         if (folder / JIT_MARK_NAME).exists():
@@ -166,8 +154,9 @@ class PretrainingTrainer(DenoisingTrainer):
             if not self._take_over.is_done:
                 return  # There is nothing new to save, and the folder may still hold another run's checkpoints.
         paths = {flag: [f"../{path}" for path in paths] for flag, paths in self.record.paths.items()}
+        tokens = self._tokens_before.get(self.state.global_step, self._count_tokens())
         self._checkpoint_record = replace(
-            self.record, stage="checkpoint", totals=self._totals(), paths=paths, files={}
+            self.record, stage="checkpoint", totals={"tokens": tokens}, paths=paths, files={}
         )
         try:
             super()._save_checkpoint(model, trial)
