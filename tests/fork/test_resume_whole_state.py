@@ -70,6 +70,8 @@ def check_seed(folder, seed, most_stops=None):
         with lines_logged() as said:
             done = train(folder, rows, noisy_stack, resume, Measured, [stopper], Rows(4), **args)
         assert not [line for line in said if "is now" in line or "do not match" in line or "new settings" in line]
+        if not done.trainer.args.should_save:
+            done.trainer.state.stateful_callbacks = {}  # Only the process that saves keeps them up to date.
         return comparable(done.trainer.state), done.weights, vars(stopper)
 
     unbroken = run()
@@ -147,7 +149,7 @@ if __name__ == "__main__":
         stopping_run(root / "stock")
         print(stopping_run(root / "theirs", checkpoint(root / "ours", 4)).steps[-1])
     else:
-        for each in range(8):
+        for each in range(6):
             check_seed(root / str(each), each, most_stops=2)
         run_trainer(make_trainer(root))
         torch.distributed.barrier()

@@ -112,6 +112,26 @@ class ResumeCallbacksTest(ResumeCase):
         self.assertEqual(self.after_resume([unbroken], [resumed]).naming(kind.__name__), [])
         self.assertEqual(repr(vars(resumed)), repr(vars(unbroken)))
 
+    def test_an_argument_under_another_name_wins_too(self):
+        class Renames(Counts):
+            def __init__(self, stride):
+                super().__init__(stride)
+
+            def state(self):
+                return {"args": {}, "attributes": vars(self).copy()}
+
+        self.after_resume([Renames(1)], [callback := Renames(10)])
+        self.assertEqual(vars(callback), {"size": 10, "count": 44})
+
+    def test_an_object_that_has_been_used_goes_back_to_the_checkpoint(self):
+        callback = Counts()
+        self.assertEqual((self.after_resume([callback], [callback]).naming("Counts"), callback.count), ([], 8))
+
+    def test_a_script_may_restore_the_state_before_it_trains(self):
+        callback = Counts()
+        callback.count = 4
+        self.assertEqual((self.after_resume([Counts()], [callback]).naming("Counts"), callback.count), ([], 8))
+
     def test_what_cannot_be_put_back_is_left_and_named(self):
         resumed = self.after_resume([Converts()], [callback := Converts()])
         self.assertEqual((callback.count, len(resumed.naming("Converts", "count"))), (4j, 1))

@@ -135,7 +135,9 @@ class ResumeOptimizerTest(ResumeCase):
                     "deepspeed_load_checkpoint": lambda *_, **__: 0,
                 }
                 with (
-                    patch.multiple("transformers.trainer", create=True, DeepSpeedSchedulerWrapper=type(None), **engine),
+                    patch.multiple(
+                        "transformers.trainer", create=True, DeepSpeedSchedulerWrapper=type(None), **engine
+                    ),
                     patch.object(self, "is_deepspeed_enabled", True),
                 ):
                     return super()._prepare_for_training(*args)

@@ -6,6 +6,7 @@ from transformers.testing_utils import require_torch
 
 if is_torch_available():
     import torch
+    from safetensors.torch import load_file
     from torch.optim import lr_scheduler
 
     from tests.trainer.resume_state_helper import WORSENING, ResumeCase, Scored
@@ -49,15 +50,12 @@ class ResumeScheduleTest(ResumeCase):
         return resumed
 
     @parameterized.expand([*BY_STEP, *BY_METRIC])
-    def test_a_longer_run(self, kind):
+    def test_a_longer_run_follows_its_schedule_and_the_same_is_left_alone(self, kind):
         self.assert_follows(schedule(kind), schedule(kind) | {"max_steps": 12})
-
-    @parameterized.expand([*BY_STEP, *BY_METRIC])
-    def test_the_same_schedule_is_left_alone(self, kind):
-        unbroken = self.first(**schedule(kind))
-        for older in (False, True):
-            resumed = self.resume(older=older, **schedule(kind))
-            self.assertEqual((resumed.weights, resumed.naming("rate")), (unbroken.weights, []))
+        resumed = self.resume(older=True, **schedule(kind))
+        weights = load_file(f"{self.checkpoint(8)}/model.safetensors")
+        torch.testing.assert_close(resumed.trainer.model.state_dict(), weights, rtol=0, atol=0)
+        self.assertEqual(resumed.naming("rate"), [])
 
     @parameterized.expand([(False,), (True,)])
     def test_a_finished_run_goes_on_at_the_new_schedules_rate(self, older):
@@ -101,14 +99,22 @@ class ResumeScheduleTest(ResumeCase):
     )
     def test_the_users_own_scheduler(self, _, make):
         short, long = ({"optimizers": own(lambda optimizer, size=size: make(optimizer, size))} for size in (9, 20))
+        longer, unbroken = self.first(**long), self.first(**short)
         for older in (False, True):
-            self.assert_follows(short, long, older)
-            self.assertEqual(self.assert_follows(short, short, older).naming("is now"), [])
+            self.assertEqual(self.resume(older=older, **long).rates, longer.rates[4:])
+            same = self.resume(**short)
+            self.assertEqual((same.weights, same.naming("is now")), (unbroken.weights, []))
 
     def test_what_a_callback_did_to_the_base_rate_carries_over(self):
         lowered = {"callbacks": [HalvesBaseRate()]}
         self.assert_follows(lowered, lowered)
         self.assertEqual(self.resume(max_steps=16, **lowered).rates[0], 0.025 * 12 / 16)
+
+    def test_a_scheduler_without_a_state_can_train(self):
+        self.assertEqual(
+            self.first(optimizers=own(lambda each: lr_scheduler.LambdaLR(each, abs)), save_strategy="no").rates[:2],
+            [0, 0.1],
+        )
 
     def test_a_subclass_that_loads_nothing_still_starts_its_schedule_again(self):
         class LoadsNothing(Scored):

@@ -41,11 +41,11 @@ class _FlagChanges(Changes):
     are_flags_named = False
 
     def name(self, changed: Differences, effect: str = "") -> None:
-        if not self.are_flags_named or effect:
-            super().name(changed, effect)
-        else:
-            # A callback's arguments, which go by `Class.name`, are not flags.
-            super().name({name: values for name, values in changed.items() if "." in name})
+        # A callback's arguments, which go by `Class.name`, are not flags.
+        named = [name for name in changed if self.are_flags_named and "." not in name]
+        super().name({name: values for name, values in changed.items() if name not in named}, effect)
+        if named and effect:
+            self.say(f"--{named[0]}: {effect}")
 
     def say(self, line: str) -> None:
         say(line)
@@ -109,7 +109,7 @@ class PretrainingTrainer(DenoisingTrainer):
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "train_loss" in logs:
             logs["train_tokens"] = self._count_tokens()
-            if self.state.global_step == self._running_losses.uncounted_steps:
+            if self.state.global_step == self._initial_global_step and not self._running_losses.earlier_steps:
                 del logs["train_loss"]
         super().log(logs, start_time)
 

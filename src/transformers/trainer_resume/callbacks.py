@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import weakref
 from collections import Counter, deque
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -12,6 +13,9 @@ from .changes import Changes, differences, plain
 
 
 Fields = dict[str, Any]
+
+# What each callback exported before its first run, by its `id`: the same object may go through several.
+_AS_MADE: dict[int, Fields] = {}
 
 
 def _encode(value: Any) -> Any:
@@ -44,15 +48,15 @@ def _has_numbers_for_keys(value: Any) -> bool:
 def _fields(exported: Any) -> Fields:
     if not isinstance(exported, Mapping):
         return {"state": exported}
-    if exported.keys() & {"args", "attributes"}:
-        return {**exported.get("args", {}), **exported.get("attributes", {})}
-    return dict(exported)
+    parts = [exported[key] for key in ("args", "attributes") if isinstance(exported.get(key), Mapping)]
+    return {str(name): value for part in parts or [exported] for name, value in part.items()}
 
 
 def _given(callback: Any, exported: Any) -> Fields:
     """The exported values that the user chooses."""
     names = {*inspect.signature(type(callback).__init__).parameters}
-    names |= {*exported.get("args", ())} if isinstance(exported, Mapping) else set()
+    if isinstance(exported, Mapping) and isinstance(exported.get("args"), Mapping):
+        names |= exported["args"].keys()
     return {name: plain(value) for name, value in _fields(exported).items() if name in names}
 
 
@@ -148,15 +152,22 @@ class CarriedCallbacks:
         self._callbacks = _exportable(callbacks)
         exported = [each.state() for each in self._callbacks]
         self._given = {id(each): _given(each, state) for each, state in zip(self._callbacks, exported)}
-        self._made = {id(each): plain(_fields(state)) for each, state in zip(self._callbacks, exported)}
+        self._before_begin = {id(each): plain(_fields(state)) for each, state in zip(self._callbacks, exported)}
         self._carried: list[tuple[Any, set[str]]] = []
+        for each in self._callbacks:
+            if id(each) not in _AS_MADE:
+                _AS_MADE[id(each)] = self._before_begin[id(each)]
+                weakref.finalize(each, _AS_MADE.pop, id(each))
 
-    def record(self, callbacks: Iterable[Any], changes: Changes) -> None:
+    def record(self, callbacks: Iterable[Any], args: TrainingArguments, changes: Changes) -> None:
+        entries = []
+        for callback in _exportable(callbacks):
+            entries.append(entry := _entry(callback))
+            entry["given"] = self._given.get(id(callback), entry["given"])
+            # With the flag, Trainer may have made the callback from a checkpoint.
+            entry["made"] = {} if args.restore_callback_states_from_checkpoint else _AS_MADE.get(id(callback), {})
         if changes.now:
-            changes.now["callbacks"] = [
-                _entry(each) | ({"given": self._given[id(each)]} if id(each) in self._given else {})
-                for each in _exportable(callbacks)
-            ]
+            changes.now["callbacks"] = entries
 
     def restore(self, args: TrainingArguments, state: TrainerState, changes: Changes) -> None:
         # `True` has had Trainer make the callbacks anew, and `False` asks for none of their state.
@@ -174,9 +185,12 @@ class CarriedCallbacks:
 
     def _restore_one(self, callback: Any, entry: Fields, changes: Changes) -> None:
         kind = type(callback).__name__
-        changed = differences(entry["given"], self._given[id(callback)])
+        # An attribute that starts at another value follows from an argument that goes by another name.
+        before, now = entry.get("made", {}) | entry["given"], _AS_MADE[id(callback)] | self._given[id(callback)]
+        unsaved = differences(_fields(entry["state"]), now)
+        changed = {name: values for name, values in differences(before, now).items() if name in unsaved}
         changes.name({f"{kind}.{name}": values for name, values in changed.items()})
-        set_by_itself = differences(self._made[id(callback)], _fields(callback.state()))
+        set_by_itself = differences(self._before_begin[id(callback)], _fields(callback.state()))
         names = _fields(entry["state"]).keys() - changed.keys() - set_by_itself.keys()
         self._carried.append((callback, names))
         _put(callback, entry, names)

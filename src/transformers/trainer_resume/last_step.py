@@ -23,8 +23,8 @@ def finish_last_step(
     saved = state.stateful_callbacks.get("TrainerControl", {}).get("args", {})
     at_step = (entry for entry in state.log_history if entry.get("step") == state.global_step)
     is_evaluated = any(name.startswith("eval_") for entry in at_step for name in entry)
-    is_epoch_open = changes.before.get("epoch_ended_at", state.global_step) != state.global_step
-    changes.now["epoch_ended_at"] = -1 if is_epoch_open else state.global_step
+    is_epoch_open = bool(changes.before) and changes.before.get("epoch_ended_at") != state.global_step
+    changes.now["epoch_ended_at"] = None if is_epoch_open else state.global_step
 
     def log_save_evaluate() -> None:
         (grad_norm, rate), epoch = trainer._running_losses.last_update, int(state.epoch or 0)

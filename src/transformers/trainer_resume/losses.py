@@ -77,19 +77,20 @@ class RunningLosses:
     Saves and restores the sums that a [`Trainer`] keeps in its own attributes.
 
     Attributes:
-        uncounted_steps (`int`): The steps to leave out of the mean that is `train_loss`.
+        earlier_steps (`int`): How many steps from before the resume are in the sums.
         last_update (`tuple`): The gradient norm and the learning rate of the last step.
     """
 
     def __init__(self) -> None:
-        self.uncounted_steps = 0
+        self.earlier_steps = self._uncounted_steps = 0
         self.last_update: tuple[Any, float | None] = (None, None)
         self._before_step: _Sums | None = None
         self._has_begun = False
 
     def begin(self, trainer: Any, checkpoint: str | None) -> None:
         """Comes after the Trainer has set its sums to zero."""
-        self.uncounted_steps, self.last_update, self._before_step, self._has_begun = 0, (None, None), None, True
+        self.earlier_steps = self._uncounted_steps = 0
+        self.last_update, self._before_step, self._has_begun = (None, None), None, True
         if checkpoint is None:
             return
         args, state = trainer.args, trainer.state
@@ -112,7 +113,8 @@ class RunningLosses:
         trainer._total_loss_scalar, trainer._globalstep_last_logged = sums.logged, sums.logged_step
         trainer._initial_num_input_tokens_seen = state.num_input_tokens_seen = sums.tokens
         state.total_flos, trainer.current_flos = sums.flos, sums.own_flos
-        self.uncounted_steps, self.last_update = sums.uncounted_steps, (sums.grad_norm, sums.learning_rate)
+        self.earlier_steps, self._uncounted_steps = sums.step - sums.uncounted_steps, sums.uncounted_steps
+        self.last_update = (sums.grad_norm, sums.learning_rate)
 
     def _sums(self, trainer: Any) -> _Sums:
         return _Sums(
@@ -120,7 +122,7 @@ class RunningLosses:
             trainer._globalstep_last_logged,
             trainer._total_loss_scalar,
             trainer._tr_loss.clone(),
-            self.uncounted_steps,
+            self._uncounted_steps,
             trainer.state.num_input_tokens_seen,
             trainer.state.total_flos,
             trainer.current_flos,

@@ -36,10 +36,17 @@ def _settings(state: Mapping[str, Any]) -> dict[str, Any]:
     return own
 
 
+def _state_of(scheduler: Any) -> dict[str, Any] | None:
+    try:
+        return dict(scheduler.state_dict())
+    except Exception:  # A run that saves nothing has never needed this method to work.
+        return None
+
+
 def record_schedule(scheduler: Any, changes: Changes) -> None:
     """Notes the scheduler's settings. In one that has been stepped before, they cannot be told from its progress."""
     is_new = isinstance(scheduler, (LRScheduler, *_METRIC_DRIVEN)) and getattr(scheduler, "last_epoch", 1) <= 0
-    settings = _settings(scheduler.state_dict()) if is_new else {}
+    settings = _settings(_state_of(scheduler) or {}) if is_new else {}
     changes.now["schedule"] = {"class": type(scheduler).__name__, "settings": settings}
 
 
@@ -182,7 +189,7 @@ def new_schedule_followed(trainer: Any, checkpoint: str) -> Iterator[ResumedSche
         changes.name(changes.among(*SCHEDULE_ARGUMENTS), DEEPSPEED_EFFECT)
         if changes.is_length_new:
             changes.say("DeepSpeed restores its schedule from the checkpoint, which may still be for the old length.")
-    if trainer.is_deepspeed_enabled or not hasattr(scheduler, "state_dict"):
+    if trainer.is_deepspeed_enabled or _state_of(scheduler) is None:
         yield None
         return
     schedule = ResumedSchedule(trainer, checkpoint)

@@ -41,7 +41,9 @@ _GIVEN: WeakKeyDictionary[Any, _Given] = WeakKeyDictionary()
 
 
 def _unwrapped(optimizer: Any) -> Any:
-    return _unwrapped(optimizer.optimizer) if hasattr(optimizer, "optimizer") else optimizer
+    from accelerate.optimizer import AcceleratedOptimizer
+
+    return _unwrapped(optimizer.optimizer) if isinstance(optimizer, AcceleratedOptimizer) else optimizer
 
 
 def _arguments(trainer: Any) -> list[Any]:
@@ -63,7 +65,8 @@ def _settings(group: Group) -> Group:
 
 def rewind_optimizer(trainer: Any, checkpoint: str | None) -> bool:
     """Before a resume, undoes what an earlier `train` did to the settings. Returns whether an optimizer is to be made."""
-    given = None if trainer.optimizer is None else _GIVEN.get(_unwrapped(trainer.optimizer))
+    optimizer = _unwrapped(trainer.optimizer)
+    given = _GIVEN.get(optimizer) if isinstance(optimizer, torch.optim.Optimizer) else None
     if given is not None and checkpoint is not None:
         if given.arguments not in (None, _arguments(trainer)) and trainer._created_lr_scheduler:
             trainer.optimizer = None
