@@ -36,5 +36,5 @@ class ResumeBestCheckpointTest(ResumeCase):
 
     def test_another_runs_checkpoint_of_that_name_is_not_taken(self):
         self.go_on("other", None, learning_rate=0.5, logging_steps=1)
-        resumed = self.go_on("other", self.checkpoint(8), max_steps=8)
-        self.assertNotEqual(resumed.trainer.state.best_model_checkpoint, self.checkpoint(4, "other"))
+        resumed = run_trainer(make_trainer(self.folder / "other", save_strategy="no"), self.checkpoint(8))
+        self.assertEqual(resumed.trainer.state.best_model_checkpoint, self.checkpoint(4))

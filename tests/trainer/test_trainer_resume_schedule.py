@@ -68,7 +68,7 @@ class ResumeScheduleTest(ResumeCase):
 
     @parameterized.expand([("linear", "greedy"), ("linear", BY_METRIC[0]), BY_METRIC, BY_METRIC[::-1]])
     def test_to_a_schedule_by_metric(self, old, new):
-        self.first(**schedule(old))
+        self.first(**schedule(old) | WORSENING)
         for older in (False, True):
             self.assertEqual(self.resume(older=older, **schedule(new)).rates, [0.1, 0.1, 0.1, 0.05])
 

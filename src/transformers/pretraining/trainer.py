@@ -64,6 +64,8 @@ class PretrainingTrainer(DenoisingTrainer):
     All other arguments are [`Trainer`]'s.
     """
 
+    _resume_changes: _FlagChanges
+
     def __init__(self, objective: Objective, record: RunRecord, take_over: Callable[[], None], **kwargs: Any) -> None:
         self.objective, self.record = objective, record
         self._take_over = _AfterFirstStep(take_over)

@@ -94,7 +94,7 @@ def _first_plateau_rate(saved: Mapping[str, Any], state: TrainerState) -> float 
     """Nothing keeps the rate that such a run began with. It is first lowered at the second evaluation, or later."""
     if saved.get("last_epoch", 0) < 2:
         return plain(saved.get("_last_lr", [None])[0])
-    evaluated = set()
+    evaluated: set[float] = set()
     for entry in state.log_history:
         if "learning_rate" in entry and len(evaluated) < 2:
             return entry["learning_rate"]
@@ -161,7 +161,7 @@ def load_with_own_settings(trainer: Any, checkpoint: str, schedule: ResumedSched
     given = [_values(group) for group in trainer.optimizer.param_groups]
     trainer._load_optimizer_and_scheduler(checkpoint)
     groups = trainer.optimizer.param_groups
-    before = saved if record else _told_by_state(saved or groups, now, schedule, trainer)
+    before = record["groups"] if record else _told_by_state(saved or groups, now, schedule, trainer)
     changed: Differences = {}
     for group, values, old, new in zip(groups, given, before, now):
         own = differences(old, new)
