@@ -34,6 +34,8 @@ def forget_best_of_other_metric(args: TrainingArguments, state: TrainerState, ch
 
     # `greater_is_better` follows from the metric's name, so the first line says it all.
     changed = dict(list(changes.among(*METRIC_ARGUMENTS).items())[:1])
-    changes.name(changed, "" if state.best_metric is None else "The best checkpoint so far no longer counts as such.")
-    if changed:
+    if changed and metric is not None and state.best_metric is not None:
+        changes.name(changed, "The best checkpoint so far no longer counts as such.")
         state.best_metric = state.best_global_step = state.best_model_checkpoint = None
+    else:
+        changes.name(changed)
