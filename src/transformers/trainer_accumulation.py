@@ -1,9 +1,19 @@
 """Turns a loss that was averaged over one micro-batch into its share of the loss of the whole optimizer step."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import nn
+
+from .loss.loss_counting import Counting, Reduction
+from .trainer_loss_watch import LossWatch, declared_mean_loss
+from .trainer_utils import unwrap_peft_model
+from .training_args import ParallelMode
+
+
+if TYPE_CHECKING:
+    from .trainer import Trainer
 
 
 def weigh_mean_loss(
@@ -42,5 +52,122 @@ def weigh_mean_loss(
         count = counted.sum()
     count = count.to(loss.device)
     total = torch.as_tensor(num_items_in_batch, device=loss.device).flatten()[0]
-    # The mean over no labels is NaN, and multiplying that by a share of zero would not remove it.
-    return torch.where(count > 0, loss, 0.0) * (count / total)
+    return scale_loss(loss, count / total)
+
+
+def scale_loss(loss: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """The mean over no labels is NaN, and merely multiplying that by a weight of zero would not remove it."""
+    weight = weight.to(loss.device)
+    return torch.where(weight > 0, loss, 0.0) * weight
+
+
+def overrides_compute_loss(trainer: "Trainer") -> bool:
+    """Whether a subclass, or the instance, has a `compute_loss` of its own."""
+    return sum("compute_loss" in vars(holder) for holder in (trainer, *type(trainer).__mro__)) > 1
+
+
+class Step:
+    """
+    The micro-batches that this process has for one optimizer step, or its one batch in evaluation.
+
+    Args:
+        trainer (`Trainer`):
+            Whose step it is.
+        batches (`Sequence[Mapping[str, Any]]`):
+            The micro-batches. `index` says which of them is running.
+        count (`torch.Tensor` or `int`, *optional*):
+            The step's `num_items_in_batch`.
+    """
+
+    def __init__(self, trainer: "Trainer", batches: Sequence[Mapping[str, Any]], count: Any) -> None:
+        self.batches, self.count, self.index = batches, count, 0
+        args = trainer.args
+        self.is_spread = bool(args.average_tokens_across_devices) and args.world_size > 1
+        self.is_whole = len(batches) == 1 and not self.is_spread and args.n_gpu <= 1
+        # Elsewhere a process computes its loss on only a part of its batch, or cannot send objects to the others.
+        self.can_count = trainer.get_cp_size() * trainer.get_sp_size() == 1 and (
+            not self.is_spread or args.parallel_mode == ParallelMode.DISTRIBUTED
+        )
+        self._weights: dict[Counting, torch.Tensor] = {}
+
+    def weight(self, trainer: "Trainer", counting: Counting) -> torch.Tensor:
+        """
+        The running micro-batch's count over the mean count of the step's micro-batches. It is 1 if they are of several
+        layouts, which could not make one batch. If the step is spread, all processes must make this call.
+        """
+        if counting not in self._weights:
+            device = trainer.args.device
+            found = [counting(batch) for batch in self.batches]
+            counts = torch.stack([torch.as_tensor(0 if n is None else n).to(device, torch.float32) for n in found])
+            misfits = counts.new_tensor(sum(n is None for n in found))
+            total, parts = torch.stack([counts.sum(), misfits]), len(found)
+            if self.is_spread:
+                total, parts = trainer.accelerator.gather(total[None]).sum(0), parts * trainer.args.world_size
+            self._weights[counting] = torch.where(total[1] > 0, 1.0, counts * parts / total[0].clamp(min=1e-12))
+        return self._weights[counting][self.index]
+
+
+class ModelLossWeigher:
+    """
+    Weighs the loss of a model that is given `num_items_in_batch` and takes a plain mean all the same.
+
+    Args:
+        model (`nn.Module`):
+            The model, without wrappers.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self.step: Step | None = None
+        self.calls = 0
+        self.forget(model)
+
+    def forget(self, model: nn.Module) -> None:
+        """The next forward pass is watched again, since the model may have been changed or replaced."""
+        model = unwrap_peft_model(getattr(model, "_orig_mod", model))
+        self.declared = declared_mean_loss(model)
+        if self.declared is None and getattr(model, "accepts_loss_kwargs", False):
+            self.declared = False
+        advice = "Set `returns_mean_loss` on the model: `True` for a mean over its labels, `False` to leave it alone."
+        self.watch = LossWatch(type(model).__name__, advice)
+
+    def forward(self, trainer: "Trainer", model: nn.Module, inputs: Any, count: Any) -> tuple[Any, Reduction | None]:
+        """The model's outputs, and how their loss is reduced if that matters."""
+        if count is None or not trainer.model_accepts_loss_kwargs:
+            return model(**inputs), None
+        self.calls += 1
+        step = self._step_of(count)
+        is_own_loss = trainer.compute_loss_func is None and trainer.label_smoother is None
+        if not is_own_loss or trainer.loss_is_scaled_for_ga is False or (step is not None and step.is_whole):
+            return model(**inputs), None
+        if self.declared is not None:
+            return model(**inputs), Reduction("mean" if self.declared else "scaled")
+        together = step is not None and step.is_spread and self._can_count(trainer, step)
+        return self.watch.run(_call, model, inputs, count, trainer.args.device, together)
+
+    def weigh(
+        self, trainer: "Trainer", loss: torch.Tensor, reduction: Reduction | None, inputs: Any, count: Any
+    ) -> torch.Tensor:
+        """What the model would have returned had it divided a sum by the count of the whole step."""
+        if reduction is None or reduction.kind != "mean":
+            return loss
+        step, counting, shifts = self._step_of(count), reduction.counting, trainer._loss_shifts_labels
+        if step is None or counting is None or not self._can_count(trainer, step):
+            return weigh_mean_loss(loss, inputs, count, shifts, trainer.args.n_gpu)
+        if counting == Counting("labels", "labels", counting.ndim, shifted=shifts):
+            return weigh_mean_loss(loss, inputs, count, shifts)  # Trainer has counted these already.
+        parts = len(step.batches) * (trainer.args.world_size // trainer.get_tp_size() if step.is_spread else 1)
+        # By way of `count`, so that a trace of the caller sees a loss that is scaled.
+        return scale_loss(loss, step.weight(trainer, counting) / torch.full_like(torch.as_tensor(count), parts))
+
+    def _step_of(self, count: Any) -> Step | None:
+        """`None` if `compute_loss` was called with a count of the caller's own."""
+        return self.step if self.step is not None and self.step.count is count else None
+
+    @staticmethod
+    def _can_count(trainer: "Trainer", step: Step) -> bool:
+        # A subclass may call `compute_loss` on only some processes, which must then not wait for the others.
+        return step.can_count and trainer.args.n_gpu <= 1 and not (step.is_spread and overrides_compute_loss(trainer))
+
+
+def _call(model: nn.Module, inputs: Any) -> Any:
+    return model(**inputs)

@@ -1,8 +1,7 @@
 """
-Finds out whether a model's loss can depend on `num_items_in_batch`.
+Guesses from its source whether a model's loss can depend on `num_items_in_batch`.
 
-Taking `**kwargs` does not say so: most heads pass them to their backbone and then take a plain mean. The answer is read
-from the source rather than from a trial forward, so it is the same on every rank and costs compiled models nothing.
+Kept for programs that call `returns_mean_loss`, which has no batch to run. Trainer watches a forward pass instead.
 """
 
 import ast
@@ -13,6 +12,7 @@ from typing import Any
 from torch import nn
 
 from ..modeling_utils import PreTrainedModel
+from ..trainer_loss_watch import declared_mean_loss
 
 
 def returns_mean_loss(model: nn.Module) -> bool:
@@ -23,25 +23,15 @@ def returns_mean_loss(model: nn.Module) -> bool:
     passes on the keyword arguments of `forward` leads to code that mentions the count, or to code that cannot be read.
     """
     model = getattr(model, "_orig_mod", model)
-    declared = _declaration(model)
+    declared = declared_mean_loss(model)
     if declared is not None:
         return declared
     return not hasattr(model, "accepts_loss_kwargs") and _ignores_count(model.forward, set())
 
 
-def _declaration(model: nn.Module) -> bool | None:
-    """The `returns_mean_loss` attribute, unless it was inherited from a class whose `forward` is overridden."""
-    for holder in (model, *type(model).__mro__):
-        if "returns_mean_loss" in vars(holder):
-            return bool(vars(holder)["returns_mean_loss"])
-        if holder is not model and "forward" in vars(holder):
-            break
-    return None
-
-
 def _ignores_count(callee: Any, seen: set[tuple[int, int]]) -> bool:
     if isinstance(callee, nn.Module):
-        declared = _declaration(callee)
+        declared = declared_mean_loss(callee)
         if declared is not None:
             return declared
         if isinstance(callee, PreTrainedModel) and _is_backbone(callee):

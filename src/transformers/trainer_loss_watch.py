@@ -1,0 +1,114 @@
+"""Learns from the first forward pass how a loss is reduced, and remembers it."""
+
+from collections.abc import Callable, Collection, Hashable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from .loss.loss_counting import Reduction, find_reduction
+from .loss.loss_tracing import LossTrace
+from .trainer_trial_forward import hides_forward, trial
+from .utils import logging
+
+
+logger = logging.get_logger(__name__)
+
+# Takes a model and a batch, and returns the loss or the model's outputs.
+Forward = Callable[[nn.Module, Any], Any]
+
+_UNSEEN = Reduction("unknown", doubt="its computation could not be watched")
+
+
+def declared_mean_loss(model: nn.Module) -> bool | None:
+    """The `returns_mean_loss` attribute, unless it was inherited from a class whose `forward` is overridden."""
+    for holder in (model, *type(model).__mro__):
+        if "returns_mean_loss" in vars(holder):
+            return bool(vars(holder)["returns_mean_loss"])
+        if holder is not model and "forward" in vars(holder):
+            break
+    return None
+
+
+class LossWatch:
+    """
+    Args:
+        subject (`str`):
+            What computes the loss, for the warning.
+        advice (`str`):
+            How its author can say what could not be seen.
+        steps (`Collection[int]`, *optional*):
+            Numbers of accumulation steps. A mean that is divided by one of them may have been scaled by hand.
+    """
+
+    def __init__(self, subject: str, advice: str, steps: Collection[int] = ()) -> None:
+        self.subject, self.advice, self.steps = subject, advice, steps
+        self._known: dict[Hashable, Reduction] = {}
+        self._has_warned = False
+
+    def run(
+        self, forward: Forward, model: nn.Module, inputs: Any, count: Any, device: torch.device, together: bool
+    ) -> tuple[Any, Reduction]:
+        """
+        Returns `forward(model, inputs)` and how its loss is reduced. `count` is the `num_items_in_batch` that `forward`
+        uses. With `together`, all processes must make this call, and all get the same answer.
+        """
+        key = (type(model), model.training, together)
+        if key in self._known:
+            return forward(model, inputs), self._known[key]
+
+        batch = {name: value for name, value in inputs.items() if name != "num_items_in_batch"}
+        if hides_forward(model):
+            found = self._try(forward, model, inputs, count, device)
+            result = forward(model, inputs)
+        else:
+            before = dict(inputs)
+            with LossTrace(batch, count) as trace:
+                result = forward(model, inputs)
+            found = self._judge(trace, result, batch)
+            if trace.has_gaps and found.kind != "scaled":
+                found = self._try(forward, model, before, count, device)
+
+        # A model may take a shortcut for a batch without labels, so such a batch settles nothing.
+        labels = batch.get("labels")
+        findings = [(isinstance(labels, torch.Tensor) and bool(labels.eq(-100).all()), found)]
+        if together:
+            from accelerate.utils import gather_object
+
+            findings = gather_object(findings)
+        is_empty, found = min(findings, key=lambda each: (each[0], each[1].kind == "unknown", bool(each[1].doubt)))
+        if not is_empty:
+            self._known[key] = found
+            self._warn(found)
+        return result, found
+
+    def _try(self, forward: Forward, model: nn.Module, inputs: Any, count: Any, device: torch.device) -> Reduction:
+        batch = {name: value for name, value in inputs.items() if name != "num_items_in_batch"}
+        batch |= {name: value.clone() for name, value in batch.items() if isinstance(value, torch.Tensor)}
+        try:
+            with trial(model, device) as bare, LossTrace(batch, count) as trace:
+                result = forward(bare, {**inputs, **batch})
+        except Exception as error:  # The real pass decides whether the model works.
+            logger.info(f"A trial forward pass failed: {error!r}")
+            return _UNSEEN
+        return _UNSEEN if trace.has_gaps else self._judge(trace, result, batch)
+
+    def _judge(self, trace: LossTrace, result: Any, batch: Mapping[str, Any]) -> Reduction:
+        if isinstance(result, Mapping):
+            result = result.get("loss")
+        elif isinstance(result, (tuple, list)):
+            result = result[:1]
+        found = find_reduction(trace, result, batch)
+        if found.kind == "mean" and not trace.divisors.isdisjoint(self.steps):
+            return Reduction("unknown", doubt="it may already be divided by the number of accumulation steps")
+        return found
+
+    def _warn(self, found: Reduction) -> None:
+        if found.doubt is None or self._has_warned:
+            return
+        self._has_warned = True
+        outcome = "Its scale is right." if found.kind == "mean" else f"It is not weighed. {self.advice}"
+        logger.warning(
+            f"Batches that are accumulated or spread over processes may not give the loss of one large batch. Of the "
+            f"loss of {self.subject}, {found.doubt}. {outcome}"
+        )
