@@ -78,6 +78,8 @@ class StepLossWeigher:
     def _make_watch(trainer: "Trainer", step: Step, is_overridden: bool) -> LossWatch:
         if not is_overridden:
             return LossWatch(trainer._loss_weigher.watch.subject, trainer._loss_weigher.watch.advice)
-        advice = "Set `loss_is_scaled_for_ga` on the Trainer: `False` for a mean over the batch, `True` to leave it alone."
+        advice = (
+            "Set `loss_is_scaled_for_ga` on the Trainer: `False` for a mean over the batch, `True` to leave it alone."
+        )
         steps = {len(step.batches), trainer.args.gradient_accumulation_steps} - {1}
         return LossWatch(f"`{type(trainer).__name__}.compute_loss`", advice, steps)

@@ -1,9 +1,15 @@
 """Tiny models and one-step runs for the accumulation tests. Under `torchrun`, runs a step and saves the results."""
 
+import gc
+import os
+import subprocess
 import sys
 import tempfile
+from contextlib import contextmanager
 
 import torch
+from torch import nn
+from torch.nn import functional as F
 
 from transformers import (
     AutoConfig,
@@ -16,10 +22,14 @@ from transformers import (
     Trainer,
     TrainerCallback,
     TrainingArguments,
+    Wav2Vec2Config,
+    Wav2Vec2ForCTC,
 )
+from transformers.testing_utils import TestCasePlus
 
 
-VOCAB, LENGTH = 40, 12
+LOGGER = "transformers.trainer_loss_watch"
+VOCAB, LENGTH, COUNT = 40, 12, "num_items_in_batch"
 BERT = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 T5 = {"d_model": 16, "d_kv": 8, "d_ff": 32, "num_layers": 1, "num_decoder_layers": 1, "num_heads": 2}
 BART = {"d_model": 16, "max_position_embeddings": 32}
@@ -49,8 +59,80 @@ MODELS = {
 }
 
 
+def cross_entropy(logits, labels, **options):
+    return F.cross_entropy(logits.flatten(0, -2), labels.flatten(), **options)
+
+
+def masked_mean(logits, labels, kwargs):
+    return cross_entropy(logits, labels, reduction="none").sum() / labels.ne(-100).sum()
+
+
+def shortcut_without_labels(logits, labels, kwargs):
+    return cross_entropy(logits, labels) if labels.ne(-100).any() else logits.sum() * 0
+
+
+def divided_by(read):
+    def loss(logits, labels, kwargs):
+        return cross_entropy(logits, labels, reduction="sum") / read(kwargs.get(COUNT, labels.ne(-100).sum()))
+
+    return loss
+
+
+def rescaled_mean(logits, labels, kwargs):
+    own = labels.ne(-100).sum()
+    return cross_entropy(logits, labels) * (int(own) / int(kwargs.get(COUNT, own)))
+
+
+LOSSES = {
+    "plain": lambda x, y, _: cross_entropy(x, y),
+    "shifted": lambda x, y, _: cross_entropy(x[:, :-1], y[:, 1:]),
+    "class_weights": lambda x, y, _: cross_entropy(x, y, weight=torch.arange(1.0, VOCAB + 1)),
+    "own_ignore_index": lambda x, y, _: cross_entropy(x, y.clamp(min=0), ignore_index=0),
+    "masked_mean": masked_mean,
+    "over_padding_too": lambda x, y, _: cross_entropy(x, y, reduction="none").mean(),
+    "over_rows": lambda x, y, _: cross_entropy(x, y, reduction="none").view(y.shape).sum(1).mean(),
+    "masked_regression": lambda x, y, _: F.mse_loss(x[..., 0][y != -100], y[y != -100].float()),
+    "with_penalty": lambda x, y, kwargs: cross_entropy(x, y) + 0.1 * kwargs["weight"].square().sum(),
+    "shortcut": shortcut_without_labels,
+    "summed": lambda x, y, _: cross_entropy(x, y, reduction="sum"),
+    "divides": divided_by(lambda count: count),
+    "divides_by_item": divided_by(lambda count: count.item()),
+    "divides_by_int": divided_by(int),
+    "rescales": rescaled_mean,
+    "logs_the_count": lambda x, y, kwargs: (int(kwargs.get(COUNT, 0)), cross_entropy(x, y))[1],
+}
+
+
+class Tagger(nn.Module):
+    """A user's own model, whose loss is `loss(logits, labels, kwargs)`."""
+
+    def __init__(self, loss, *layers):
+        super().__init__()
+        self.loss, self.layers = loss, nn.Sequential(nn.Embedding(VOCAB, VOCAB), *layers)
+
+    def forward(self, input_ids, labels, **kwargs):
+        logits = self.layers(input_ids)
+        return {"loss": self.loss(logits, labels, {**kwargs, "weight": self.layers[0].weight}), "logits": logits}
+
+
+class TaggerWithoutKwargs(Tagger):
+    def forward(self, input_ids, labels):
+        return super().forward(input_ids, labels)
+
+
+def make_ctc(reduction):
+    convolutions = {"conv_dim": [8], "conv_kernel": [2], "conv_stride": [2], "num_conv_pos_embeddings": 4}
+    drops = ["hidden_dropout", "activation_dropout", "attention_dropout", "final_dropout", "layerdrop"]
+    options = {"ctc_loss_reduction": reduction, "apply_spec_augment": False, **dict.fromkeys(drops, 0.0)}
+    return Wav2Vec2ForCTC(Wav2Vec2Config(**BERT, **convolutions, **options, vocab_size=VOCAB))
+
+
 def make_model(name):
     torch.manual_seed(0)
+    if name.removeprefix("no_kwargs_") in LOSSES:
+        return (Tagger if name in LOSSES else TaggerWithoutKwargs)(LOSSES[name.removeprefix("no_kwargs_")])
+    if name.startswith("ctc_"):
+        return make_ctc(name.removeprefix("ctc_"))
     if name == "bert2bert":
         halves = [make_model("bert").config for _ in range(2)]
         config = EncoderDecoderConfig.from_encoder_decoder_configs(*halves, pad_token_id=0, decoder_start_token_id=0)
@@ -69,6 +151,10 @@ def make_rows(name=""):
     input_ids, labels = torch.randint(4, VOCAB, (2, 16, LENGTH), generator=generator)
     lengths = torch.randint(2, LENGTH + 1, (16, 1), generator=generator).sort(dim=0).values
     labels = labels[:, 0] if name.endswith("classifier") else labels.masked_fill(torch.arange(LENGTH) >= lengths, -100)
+    if name.startswith("ctc_"):
+        return [{"input_values": torch.randn(64, generator=generator), "labels": label} for label in labels]
+    if name.endswith("shortcut"):
+        labels[:6] = -100
     return [{"input_ids": row, "labels": label} for row, label in zip(input_ids, labels)]
 
 
@@ -90,10 +176,30 @@ class GradientRecorder(TrainerCallback):
         self.gradient = flat_gradient(model)
 
 
-def one_step(model, rows, batch_size, steps, trainer_class=Trainer, compute_loss_func=None, **options):
+@contextmanager
+def quick_collections():
+    """Trainer collects garbage when it starts, which would take longer than the step."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
+def one_step(
+    model,
+    rows,
+    batch_size,
+    steps,
+    trainer_class=Trainer,
+    compute_loss_func=None,
+    collator=None,
+    evaluate=True,
+    **options,
+):
     """The training loss, gradient and evaluation loss of a step that leaves the weights as they are."""
     recorder = GradientRecorder()
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, quick_collections():
         args = TrainingArguments(
             folder,
             per_device_train_batch_size=batch_size,
@@ -112,14 +218,64 @@ def one_step(model, rows, batch_size, steps, trainer_class=Trainer, compute_loss
             **options,
         )
         trainer = trainer_class(
-            model, args, train_dataset=rows, callbacks=[recorder], compute_loss_func=compute_loss_func
+            model, args, collator, train_dataset=rows, callbacks=[recorder], compute_loss_func=compute_loss_func
         )
-        return trainer.train().training_loss, recorder.gradient, trainer.evaluate(rows)["eval_loss"]
+        return trainer.train().training_loss, recorder.gradient, evaluate and trainer.evaluate(rows)["eval_loss"]
+
+
+class OwnLoss(Trainer):
+    """Takes a mean of its own, as subclasses from before `num_items_in_batch` do."""
+
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        outputs = model(**inputs)
+        loss = cross_entropy(outputs["logits"], inputs.pop("labels"))
+        return (loss, outputs) if return_outputs else loss
+
+
+class DiffersByProcess(OwnLoss):
+    """Only one process goes through `Trainer.compute_loss`."""
+
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        if self.args.process_index == 0:
+            return Trainer.compute_loss(self, model, inputs, return_outputs, num_items_in_batch)
+        outputs = model(**inputs)
+        loss = 2 * cross_entropy(outputs["logits"], inputs["labels"], reduction="sum") / num_items_in_batch
+        return (loss, outputs) if return_outputs else loss
+
+
+class AccumulationCase(TestCasePlus):
+    def assert_same_step(self, actual, expected):
+        self.assertAlmostEqual(actual[0] / expected[0], 1, delta=1e-5)
+        self.assertLess((actual[1] - expected[1]).norm() / expected[1].norm(), 1e-4)
+        if actual[2] is not False:
+            self.assertAlmostEqual(actual[2] / expected[0], 1, delta=1e-5)
+
+    def assert_accumulates(self, model, rows, **options):
+        expected = whole_batch(model, rows)
+        with self.assertNoLogs(LOGGER, "WARNING"):
+            self.assert_same_step(one_step(model, rows, 4, 4, **options), expected)
+
+    def assert_two_processes_accumulate(self, cases, evaluate):
+        """Each case is the name of a model, or that and the name of a Trainer with a colon between."""
+        path = os.path.join(self.get_auto_remove_tmp_dir(), "results.pt")
+        launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+        command = [*launcher, "--nproc-per-node=2", __file__, path, *cases]
+        run = subprocess.run(command, capture_output=True, text=True, env=self.get_env(), timeout=600)
+        self.assertEqual(run.returncode, 0, run.stderr)
+        for case, (loss, gradient, eval_loss) in torch.load(path, weights_only=True).items():
+            with self.subTest(case):
+                name = case.partition(":")[0]
+                expected = whole_batch(make_model(name), make_rows(name))
+                self.assert_same_step((loss, gradient, evaluate and eval_loss), expected)
 
 
 if __name__ == "__main__":
-    path, *names = sys.argv[1:]
-    results = {name: one_step(make_model(name), make_rows(name), 2, 4, ddp_backend="gloo") for name in names}
+    path, *cases = sys.argv[1:]
+    results = {}
+    for case in cases:
+        name, _, trainer = case.partition(":")
+        trainer_class = globals()[trainer or "Trainer"]
+        results[case] = one_step(make_model(name), make_rows(name), 2, 4, trainer_class, ddp_backend="gloo")
     if torch.distributed.get_rank() == 0:
         torch.save(results, path)
     torch.distributed.destroy_process_group()

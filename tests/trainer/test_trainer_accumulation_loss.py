@@ -1,49 +1,66 @@
-import os
-import subprocess
-import sys
+import random
 
+import numpy as np
+import torch
 from parameterized import parameterized
+from torch import nn
 
-from transformers import is_torch_available
-from transformers.testing_utils import TestCasePlus, require_accelerate, require_peft, require_torch
-
-
-if is_torch_available():
-    import torch
-    from torch import nn
-
-    from tests.trainer import accumulation_helper
-    from tests.trainer.accumulation_helper import VOCAB, make_model, make_rows, one_step, whole_batch
-    from transformers import T5ForConditionalGeneration, Trainer, Wav2Vec2Config, Wav2Vec2ForCTC
-    from transformers.loss.loss_utils import ForMaskedLMLoss
-
-    class Subclass(T5ForConditionalGeneration):
-        def forward(self, input_ids, labels, **kwargs):
-            return super().forward(input_ids=input_ids, labels=labels, **kwargs)
-
-    class Wrapper(nn.Module):
-        def __init__(self, inner):
-            super().__init__()
-            self.inner = inner
-
-        def forward(self, input_ids, labels, **kwargs):
-            return self.inner(input_ids=input_ids, labels=labels, **kwargs)
-
-    class DividesInHelper(Wrapper):
-        def forward(self, input_ids, labels, **kwargs):
-            return {"loss": ForMaskedLMLoss(self.inner(input_ids).logits, labels, VOCAB, **kwargs)}
-
-    class DividesByName(Wrapper):
-        def forward(self, input_ids, labels, **kwargs):
-            logits = self.inner(input_ids).logits
-            return {"loss": ForMaskedLMLoss(logits, labels, VOCAB, kwargs.get("num_items_in_batch"))}
-
-    class Opaque(Wrapper):
-        def forward(self, input_ids, labels, **kwargs):
-            inner = self.inner
-            return inner(input_ids=input_ids, labels=labels, **kwargs)
+from tests.trainer.accumulation_helper import (
+    BERT,
+    COUNT,
+    LOGGER,
+    LOSSES,
+    VOCAB,
+    AccumulationCase,
+    Tagger,
+    cross_entropy,
+    make_model,
+    make_rows,
+    one_step,
+    whole_batch,
+)
+from transformers import (
+    T5ForConditionalGeneration,
+    Trainer,
+    VisionEncoderDecoderConfig,
+    VisionEncoderDecoderModel,
+    ViTConfig,
+    ViTForImageClassification,
+)
+from transformers.loss.loss_utils import ForMaskedLMLoss
+from transformers.testing_utils import require_accelerate, require_peft, require_torch
 
 
+class Subclass(T5ForConditionalGeneration):
+    def forward(self, input_ids, labels, **kwargs):
+        return super().forward(input_ids=input_ids, labels=labels, **kwargs)
+
+
+class Wrapper(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, input_ids, labels, **kwargs):
+        return self.inner(input_ids=input_ids, labels=labels, **kwargs)
+
+
+class Noise(nn.Module):
+    """Draws from every generator, and keeps state in a buffer and in a number."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls, self.generator = 0, torch.Generator().manual_seed(0)
+        self.register_buffer("drift", torch.zeros(()))
+
+    def forward(self, hidden):
+        self.calls += 1
+        self.drift += 1
+        draws = random.random() + np.random.rand() + torch.rand((), generator=self.generator)
+        return nn.functional.dropout(hidden, 0.5) * (draws + self.calls + self.drift.clone())
+
+
+VIT = BERT | {"image_size": 8, "patch_size": 4}
 MEAN_LOSS_MODELS = [
     "bert",
     "bert_tagger",
@@ -64,16 +81,7 @@ MEAN_LOSS_MODELS = [
 
 @require_torch
 @require_accelerate
-class AccumulationLossTest(TestCasePlus):
-    def assert_same_step(self, actual, expected):
-        self.assertAlmostEqual(actual[0] / expected[0], 1, delta=1e-5)
-        self.assertLess((actual[1] - expected[1]).norm() / expected[1].norm(), 1e-4)
-        self.assertAlmostEqual(actual[2] / expected[0], 1, delta=1e-5)
-
-    def assert_accumulates(self, model, rows, **options):
-        expected = whole_batch(model, rows)
-        self.assert_same_step(one_step(model, rows, 4, 4, **options), expected)
-
+class AccumulationLossTest(AccumulationCase):
     @parameterized.expand(MEAN_LOSS_MODELS)
     def test_four_by_four_equals_sixteen(self, name):
         self.assert_accumulates(make_model(name), make_rows(name))
@@ -115,38 +123,98 @@ class AccumulationLossTest(TestCasePlus):
     def test_wrapper(self, name):
         self.assert_accumulates(Wrapper(make_model(name)), make_rows(name))
 
-    def test_custom_models_that_divide_are_left_alone(self):
-        for wrapper in (DividesInHelper, DividesByName):
-            with self.subTest(wrapper.__name__):
-                self.assert_accumulates(wrapper(make_model("bert")), make_rows())
+    @parameterized.expand(LOSSES)
+    def test_own_model(self, name):
+        self.assert_accumulates(make_model(name), make_rows(name)[:14])
 
-    def test_code_that_cannot_be_followed_is_left_alone_unless_it_declares_a_mean(self):
-        for name, declared in (("bert", True), ("llama", False)):
-            model = Opaque(make_model(name))
-            if declared:
-                model.returns_mean_loss = True
-            # A wrapper hides that Llama skips each first label, so leave none there to count.
-            rows = make_rows()
-            for row in rows:
-                row["labels"][0] = -100
-            self.assert_accumulates(model, rows)
+    @parameterized.expand(["ctc_mean", "ctc_sum"])
+    def test_ctc(self, name):
+        self.assert_accumulates(make_model(name), make_rows(name)[:14])
 
-    def test_summed_loss_is_left_alone(self):
-        config = Wav2Vec2Config(
-            **accumulation_helper.BERT,
-            vocab_size=VOCAB,
-            conv_dim=[8],
-            conv_kernel=[2],
-            conv_stride=[2],
-            num_conv_pos_embeddings=4,
-            num_conv_pos_embedding_groups=2,
-            ctc_loss_reduction="sum",
-            apply_spec_augment=False,
-            **dict.fromkeys(["hidden_dropout", "activation_dropout", "attention_dropout", "final_dropout"], 0.0),
-            layerdrop=0.0,
+    @parameterized.expand([(3, torch.randint), (3, torch.rand), (1, torch.rand)])
+    def test_problem_types(self, classes, draw):
+        torch.manual_seed(0)
+        labels = draw(classes, (14,)) if draw is torch.randint else draw(14, classes).squeeze()
+        rows = [{"pixel_values": torch.randn(3, 8, 8), "labels": label} for label in labels]
+        self.assert_accumulates(ViTForImageClassification(ViTConfig(**VIT, num_labels=classes)), rows)
+
+    def test_captioner(self):
+        decoder = make_model("bert").config
+        config = VisionEncoderDecoderConfig.from_encoder_decoder_configs(ViTConfig(**VIT), decoder)
+        config.pad_token_id = config.decoder_start_token_id = 0
+        rows = [{"pixel_values": torch.randn(3, 8, 8), "labels": row["labels"]} for row in make_rows()]
+        self.assert_accumulates(VisionEncoderDecoderModel(config), rows)
+
+    def test_shift_is_found_in_a_batch_whose_count_does_not_show_it(self):
+        rows = make_rows()
+        for row in rows[:4]:
+            row["labels"][0] = -100
+        for name in ("shifted", "plain"):
+            self.assert_accumulates(make_model(name), rows)
+
+    def test_model_without_source(self):
+        scope = {"Wrapper": Wrapper}
+        exec(
+            "class Cell(Wrapper):\n def forward(self, labels, **kwargs): return self.inner(labels=labels, **kwargs)",
+            scope,
         )
-        rows = [{"input_values": torch.randn(64), "labels": row["labels"]} for row in make_rows()]
-        self.assert_accumulates(Wav2Vec2ForCTC(config), rows)
+        self.assert_accumulates(scope["Cell"](make_model("t5")), make_rows(), label_names=["labels"])
+
+    def test_gradient_checkpointing(self):
+        self.assert_accumulates(make_model("bert"), make_rows(), gradient_checkpointing=True)
+
+    @parameterized.expand(["shifted", "divides"])
+    def test_compiled_model(self, name):
+        self.assert_accumulates(make_model(name), make_rows(), torch_compile_backend="eager")
+
+    @parameterized.expand(["shifted", "divides"])
+    def test_compiled_loss_function(self, name):
+        self.assert_accumulates(Tagger(torch.compile(LOSSES[name], backend="eager", fullgraph=True)), make_rows())
+
+    @parameterized.expand([(None,), ("eager",)])
+    def test_watching_leaves_no_mark(self, backend):
+        results = []
+        for is_watched in (True, False):
+            torch.manual_seed(0)
+            model = Tagger(LOSSES["divides"], Noise())
+            if not is_watched:
+                model.returns_mean_loss = False
+            results.append(one_step(model, make_rows(), 4, 4, torch_compile_backend=backend))
+        torch.testing.assert_close(*results, rtol=0, atol=0)
+
+    def test_only_the_first_batch_is_watched(self):
+        watched = []
+        model = make_model("plain")
+        model.register_forward_pre_hook(
+            lambda *_: watched.append(torch.overrides.has_torch_function((torch.ones(1),)))
+        )
+        one_step(model, make_rows(), 4, 4)
+        self.assertEqual(watched, [True, False, False, False, False])
+
+    def test_unclear_loss_is_left_alone_with_one_warning_unless_it_is_declared(self):
+        model = Tagger(lambda x, y, _: (cross_entropy(x, y, reduction="none") / y.ne(-100).sum()).sum())
+        rows = make_rows()
+        with self.assertLogs(LOGGER, "WARNING") as logs:
+            loss = one_step(model, rows, 4, 4)[0]
+        self.assertEqual(len(logs.records), 1)
+        self.assertAlmostEqual(loss, sum(whole_batch(model, rows[n : n + 4])[0] for n in (0, 4, 8, 12)), places=4)
+        model.returns_mean_loss = True
+        self.assert_accumulates(model, rows)
+
+    def test_terms_over_different_things_keep_their_scale_with_a_warning(self):
+        model = Tagger(lambda x, y, _: x[:, 0, 0].square().mean() + cross_entropy(x, y))
+        with self.assertLogs(LOGGER, "WARNING"):
+            loss = one_step(model, make_rows(), 4, 4)[0]
+        self.assertAlmostEqual(loss / whole_batch(model, make_rows())[0], 1, delta=0.1)
+
+    def test_subclass_that_passes_the_count_on(self):
+        class AddsATerm(Trainer):
+            def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+                loss, outputs = super().compute_loss(model, inputs, True, num_items_in_batch)
+                term = LOSSES["divides"](outputs["logits"], inputs["labels"], {COUNT: num_items_in_batch})
+                return (loss + term) / 2
+
+        self.assert_accumulates(make_model("bert"), make_rows(), trainer_class=AddsATerm, evaluate=False)
 
     def test_model_that_an_earlier_run_wrapped_in_autocast(self):
         from accelerate.utils import convert_outputs_to_fp32
@@ -179,13 +247,6 @@ class AccumulationLossTest(TestCasePlus):
         self.assertEqual(loss.tolist(), [2.0 * 3 / 8, 4.0 * 1 / 8])
 
     def test_two_processes(self):
-        names = ["bert", "big_bird", "bigbird_pegasus", "prophetnet", "bart", "t5", "mt5", "umt5", "llama"]
-        path = os.path.join(self.get_auto_remove_tmp_dir(), "results.pt")
-        launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-        command = [*launcher, "--nproc-per-node=2", accumulation_helper.__file__, path, *names]
-        run = subprocess.run(command, capture_output=True, text=True, env=self.get_env())
-        self.assertEqual(run.returncode, 0, run.stderr)
-        results = torch.load(path, weights_only=True)
-        for name in names:
-            with self.subTest(name):
-                self.assert_same_step(results[name], whole_batch(make_model(name), make_rows(name)))
+        models = ["bert", "prophetnet", "bart_decoder", "t5", "llama", "ctc_mean", "ctc_sum"]
+        own = ["shifted", "class_weights", "shortcut", "divides_by_item", "plain:DiffersByProcess"]
+        self.assert_two_processes_accumulate(models + own, evaluate=True)

@@ -167,7 +167,9 @@ class LossTrace(TorchFunctionMode):
             self.divisors.add(right)
         # A divisor that was itself added up here is a count of something in this batch.
         quotient = Term(
-            "mean" if self.terms(right) else "ratio", right if is_number else right.detach().clone(), self.sources(right)
+            "mean" if self.terms(right) else "ratio",
+            right if is_number else right.detach().clone(),
+            self.sources(right),
         )
         if is_number:
             quotient = replace(quotient, sources=self.sources(left))
