@@ -117,12 +117,12 @@ class ModelLossWeigher:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        self.step: Step | None = None
-        self.calls = 0
+        self.calls = 0  # Those in which the model was given the count.
         self.forget(model)
 
     def forget(self, model: nn.Module) -> None:
         """The next forward pass is watched again, since the model may have been changed or replaced."""
+        self.step: Step | None = None
         model = unwrap_peft_model(getattr(model, "_orig_mod", model))
         self.declared = declared_mean_loss(model)
         if self.declared is None and getattr(model, "accepts_loss_kwargs", False):

@@ -1,6 +1,7 @@
 """Learns from the first forward pass how a loss is reduced, and remembers it."""
 
 from collections.abc import Callable, Collection, Hashable, Mapping
+from copy import copy
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ logger = logging.get_logger(__name__)
 # Takes a model and a batch, and returns the loss or the model's outputs.
 Forward = Callable[[nn.Module, Any], Any]
 
-_UNSEEN = Reduction("unknown", doubt="its computation could not be watched")
+_UNSEEN = Reduction("unknown", doubt="is computed where it cannot be watched")
 
 
 def declared_mean_loss(model: nn.Module) -> bool | None:
@@ -30,6 +31,10 @@ def declared_mean_loss(model: nn.Module) -> bool | None:
     return None
 
 
+def _batch(inputs: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in inputs.items() if name != "num_items_in_batch"}
+
+
 class LossWatch:
     """
     Args:
@@ -39,10 +44,14 @@ class LossWatch:
             How its author can say what could not be seen.
         steps (`Collection[int]`, *optional*):
             Numbers of accumulation steps. A mean that is divided by one of them may have been scaled by hand.
+        inner (`LossWatch`, *optional*):
+            The watch of a part of this loss. If that has warned, this one does not.
     """
 
-    def __init__(self, subject: str, advice: str, steps: Collection[int] = ()) -> None:
-        self.subject, self.advice, self.steps = subject, advice, steps
+    def __init__(
+        self, subject: str, advice: str, steps: Collection[int] = (), inner: "LossWatch | None" = None
+    ) -> None:
+        self.subject, self.advice, self.steps, self.inner = subject, advice, steps, inner
         self._known: dict[Hashable, Reduction] = {}
         self._has_warned = False
 
@@ -57,12 +66,12 @@ class LossWatch:
         if key in self._known:
             return forward(model, inputs), self._known[key]
 
-        batch = {name: value for name, value in inputs.items() if name != "num_items_in_batch"}
+        batch = _batch(inputs)
         if hides_forward(model):
             found = self._try(forward, model, inputs, count, device)
             result = forward(model, inputs)
         else:
-            before = dict(inputs)
+            before = copy(inputs)
             with LossTrace(batch, count) as trace:
                 result = forward(model, inputs)
             found = self._judge(trace, result, batch)
@@ -79,15 +88,17 @@ class LossWatch:
         is_empty, found = min(findings, key=lambda each: (each[0], each[1].kind == "unknown", bool(each[1].doubt)))
         if not is_empty:
             self._known[key] = found
-            self._warn(found)
+            if not together or torch.distributed.get_rank() == 0:
+                self._warn(found)
         return result, found
 
     def _try(self, forward: Forward, model: nn.Module, inputs: Any, count: Any, device: torch.device) -> Reduction:
-        batch = {name: value for name, value in inputs.items() if name != "num_items_in_batch"}
-        batch |= {name: value.clone() for name, value in batch.items() if isinstance(value, torch.Tensor)}
         try:
+            inputs = copy(inputs)
+            inputs.update({name: value.clone() for name, value in _batch(inputs).items() if torch.is_tensor(value)})
+            batch = _batch(inputs)
             with trial(model, device) as bare, LossTrace(batch, count) as trace:
-                result = forward(bare, {**inputs, **batch})
+                result = forward(bare, inputs)
         except Exception as error:  # The real pass decides whether the model works.
             logger.info(f"A trial forward pass failed: {error!r}")
             return _UNSEEN
@@ -98,17 +109,22 @@ class LossWatch:
             result = result.get("loss")
         elif isinstance(result, (tuple, list)):
             result = result[:1]
-        found = find_reduction(trace, result, batch)
+        try:
+            found = find_reduction(trace, result, batch)
+        except (RuntimeError, TypeError, ValueError) as error:  # Not every kind of tensor can be counted.
+            logger.info(f"The labels could not be counted: {error!r}")
+            return _UNSEEN
         if found.kind == "mean" and not trace.divisors.isdisjoint(self.steps):
-            return Reduction("unknown", doubt="it may already be divided by the number of accumulation steps")
+            return Reduction("unknown", doubt="may already be divided by the number of accumulation steps")
         return found
 
     def _warn(self, found: Reduction) -> None:
-        if found.doubt is None or self._has_warned:
+        if found.doubt is None or self._has_warned or (self.inner is not None and self.inner._has_warned):
             return
         self._has_warned = True
-        outcome = "Its scale is right." if found.kind == "mean" else f"It is not weighed. {self.advice}"
+        outcomes = {"mean": "Its scale is right.", "scaled": "The rest is added in full for each batch."}
+        outcome = outcomes.get(found.kind, f"It is not weighed. {self.advice}")
         logger.warning(
-            f"Batches that are accumulated or spread over processes may not give the loss of one large batch. Of the "
-            f"loss of {self.subject}, {found.doubt}. {outcome}"
+            "Batches that are accumulated or spread over processes may not equal one large batch, because the loss of "
+            f"{self.subject} {found.doubt}. {outcome}"
         )

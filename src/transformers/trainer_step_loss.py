@@ -1,5 +1,6 @@
 """Weighs the loss of a training step that no model was asked to scale."""
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -40,6 +41,8 @@ class StepLossWeigher:
         inner = trainer._loss_weigher
         step = inner.step
         if step is None or step.is_whole or not step.can_count or self._is_settled(trainer):
+            return forward(model, inputs)
+        if not isinstance(inputs, Mapping):  # A subclass may take batches of any type.
             return forward(model, inputs)
         is_divided = count is None or not trainer.model_accepts_loss_kwargs
         is_overridden = overrides_compute_loss(trainer)
@@ -82,4 +85,4 @@ class StepLossWeigher:
             "Set `loss_is_scaled_for_ga` on the Trainer: `False` for a mean over the batch, `True` to leave it alone."
         )
         steps = {len(step.batches), trainer.args.gradient_accumulation_steps} - {1}
-        return LossWatch(f"`{type(trainer).__name__}.compute_loss`", advice, steps)
+        return LossWatch(f"`{type(trainer).__name__}.compute_loss`", advice, steps, trainer._loss_weigher.watch)

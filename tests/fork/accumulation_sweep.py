@@ -10,7 +10,7 @@ import torch
 
 import transformers
 from tests.trainer.accumulation_helper import flat_gradient, one_step
-from transformers import AutoConfig, PreTrainedConfig
+from transformers import PreTrainedConfig
 from transformers.models.auto import modeling_auto
 
 
@@ -57,7 +57,7 @@ TASKS = {
 
 def classes_of(task):
     names = getattr(modeling_auto, f"MODEL_FOR_{TASKS[task]}_MAPPING_NAMES")
-    return {(name if isinstance(name, str) else name[0]): family for family, name in names.items()}
+    return sorted({name if isinstance(name, str) else name[0] for name in names.values()})
 
 
 def shrink(config):
@@ -81,11 +81,9 @@ def shrink(config):
     config.use_cache = False
 
 
-def build(task, name, family):
+def build(task, name):
     model_class = getattr(transformers, name)
-    config = AutoConfig.for_model(family)
-    if not isinstance(config, model_class.config_class):
-        config = config.get_text_config()
+    config = model_class.config_class()
     shrink(config)
     config.num_labels = 1 if task.endswith("regression") else CLASSES
     if task == "causal" and hasattr(config, "is_decoder"):
@@ -142,17 +140,19 @@ def make_rows(task, model):
     return rows
 
 
-def compare(task, name, family):
+def compare(task, name):
     """`"exact"`, `"said"` if it differs with a warning, `"silent"` without one, or `"skipped"`; and the details."""
     try:
-        model = build(task, name, family)
+        model = build(task, name)
         rows = make_rows(task, model)
         loss = model(**torch.utils.data.default_collate(rows))["loss"]
         loss.backward()
         gradient = flat_gradient(model)
         model.zero_grad()
         with torch.no_grad():
-            if not (gradient.norm() > 0 and torch.isclose(model(**torch.utils.data.default_collate(rows))["loss"], loss)):
+            if not (
+                gradient.norm() > 0 and torch.isclose(model(**torch.utils.data.default_collate(rows))["loss"], loss)
+            ):
                 raise ValueError("the loss is random or not finite")
     except Exception as error:
         return "skipped", repr(error)[:100]
@@ -169,14 +169,14 @@ def compare(task, name, family):
     expected = one_step(model, rows, 16, 1, evaluate=False)
     error = max(abs(actual[0] / expected[0] - 1), ((actual[1] - expected[1]).norm() / expected[1].norm()).item())
     details = (
-        f"error {error:.1e}, loss ratio {actual[0] / expected[0]:.4f} {said[0].getMessage()[90:] if said else ''}"
+        f"error {error:.1e}, loss ratio {actual[0] / expected[0]:.4f} {said[0].getMessage()[80:] if said else ''}"
     )
     return "exact" if error < 1e-3 else "said" if said else "silent", details
 
 
 def sweep(task):
-    for n, (name, family) in enumerate(classes_of(task).items()):
-        yield name, *compare(task, name, family)
+    for n, name in enumerate(classes_of(task)):
+        yield name, *compare(task, name)
         if n % 20 == 0:
             gc.collect()
 

@@ -161,7 +161,7 @@ class AccumulationLossTest(AccumulationCase):
         self.assert_accumulates(scope["Cell"](make_model("t5")), make_rows(), label_names=["labels"])
 
     def test_gradient_checkpointing(self):
-        self.assert_accumulates(make_model("bert"), make_rows(), gradient_checkpointing=True)
+        self.assert_accumulates(make_model("bert"), make_rows(), activation_checkpointing=True)
 
     @parameterized.expand(["shifted", "divides"])
     def test_compiled_model(self, name):
@@ -206,6 +206,14 @@ class AccumulationLossTest(AccumulationCase):
         with self.assertLogs(LOGGER, "WARNING"):
             loss = one_step(model, make_rows(), 4, 4)[0]
         self.assertAlmostEqual(loss / whole_batch(model, make_rows())[0], 1, delta=0.1)
+
+    def test_loss_that_is_divided_in_part_is_left_alone_with_one_warning(self):
+        model = Tagger(lambda x, y, kwargs: LOSSES["divides"](x, y, kwargs) + x.square().mean())
+        with self.assertLogs(LOGGER, "WARNING") as logs:
+            watched = one_step(model, make_rows(), 4, 4)
+        self.assertEqual(len(logs.records), 1)
+        model.returns_mean_loss = False
+        torch.testing.assert_close(watched, one_step(model, make_rows(), 4, 4), rtol=0, atol=0)
 
     def test_subclass_that_passes_the_count_on(self):
         class AddsATerm(Trainer):

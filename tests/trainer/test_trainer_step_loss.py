@@ -110,6 +110,31 @@ class StepLossTest(AccumulationCase):
         loss = one_step(model, rows, 4, 4, evaluate=False)[0]
         self.assertAlmostEqual(loss, mean_of_batch_means(model, rows), places=5)
 
+    def test_batches_that_are_tuples_get_equal_weights(self):
+        class Tuples(Trainer):
+            def compute_loss(self, model, inputs, **kwargs):
+                return model(*inputs)["loss"]
+
+        model, rows = make_model("plain"), make_rows()
+        pairs = [tuple(row.values()) for row in rows]
+        loss = one_step(model, pairs, 4, 4, Tuples, collator=torch.utils.data.default_collate, evaluate=False)[0]
+        self.assertAlmostEqual(loss, mean_of_batch_means(model, rows), places=5)
+
+    def test_labels_in_lists_with_a_short_last_batch(self):
+        class Detector(Tagger):
+            def forward(self, input_ids, labels, **kwargs):
+                first = torch.stack([label["class_labels"][0] for label in labels])
+                return {"loss": cross_entropy(self.layers(input_ids)[:, 0], first)}
+
+        def collate(rows):
+            labels = [{"class_labels": row["labels"][row["labels"] > 0]} for row in rows]
+            return {"input_ids": torch.stack([row["input_ids"] for row in rows]), "labels": labels}
+
+        model, rows = Detector(None), make_rows()[:14]
+        self.assert_same_step(
+            *(one_step(model, rows, *shape, collator=collate, evaluate=False) for shape in ((4, 4), (16, 1)))
+        )
+
     def test_two_processes(self):
         cases = [
             "no_kwargs_shifted",

@@ -29,7 +29,7 @@ class Counting:
 
     def __call__(self, batch: Mapping[str, Any]) -> torch.Tensor | int | None:
         """The count, or `None` for a batch of another layout."""
-        value: Any = batch.get(self.key)
+        value: Any = batch.get(self.key) if isinstance(batch, Mapping) else None
         if not isinstance(value, (torch.Tensor, list, tuple)) or getattr(value, "ndim", None) != self.ndim:
             return None
         if self.unit == "rows":
@@ -54,7 +54,7 @@ class Counting:
 class Reduction:
     """
     How a loss is reduced: `"scaled"` by `num_items_in_batch`, a `"sum"`, a `"mean"` over what `counting` counts, or
-    `"unknown"`. `doubt` says why accumulated batches may still differ from one large batch.
+    `"unknown"`. `doubt` says of the loss why accumulated batches may still differ from one large batch.
     """
 
     kind: Literal["scaled", "sum", "mean", "unknown"]
@@ -69,10 +69,10 @@ def find_reduction(trace: LossTrace, loss: Any, inputs: Mapping[str, Any]) -> Re
     if kinds == {"scaled"}:
         return Reduction("scaled")
     if "scaled" in kinds or COUNT in trace.sources(loss):
-        return Reduction("scaled", doubt="only a part of it is divided by `num_items_in_batch`")
+        return Reduction("scaled", doubt="is only in part divided by `num_items_in_batch`")
     if kinds == {"sum"}:
         return Reduction("sum")
-    unknown = Reduction("unknown", doubt="it is not clear whether it is a sum or a mean over the batch")
+    unknown = Reduction("unknown", doubt="is not clearly a sum or a mean over the batch")
     averages = [term for term in terms if term.kind != "constant"]
     if not averages or kinds & {"sum", "total"}:
         return unknown
@@ -82,10 +82,10 @@ def find_reduction(trace: LossTrace, loss: Any, inputs: Mapping[str, Any]) -> Re
         if (counting := _match(term, inputs)) is not None:
             if all(_is_multiple(other.items, counting(inputs)) for other in averages):
                 return Reduction("mean", counting)
-            return Reduction("mean", counting, "its terms average over different things")
+            return Reduction("mean", counting, "has terms that average over different things")
     if "mean" not in kinds:
         return unknown
-    return Reduction("mean", count_rows(inputs), "it averages over something that cannot be counted in advance")
+    return Reduction("mean", count_rows(inputs), "averages over something that cannot be counted in advance")
 
 
 def count_rows(inputs: Mapping[str, Any]) -> Counting | None:

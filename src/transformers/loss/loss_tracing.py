@@ -73,7 +73,7 @@ class LossTrace(TorchFunctionMode):
         self._sources, self._terms = WeakIdKeyDictionary(), WeakIdKeyDictionary()
         for key, value in {**inputs, COUNT: count}.items():
             for tensor in _tensors(value):
-                self._sources[tensor] = self.sources(tensor) | {key}
+                self._sources[tensor] = self.sources(tensor) | {str(key)}
         # A Python number cannot be followed, so from then on any factor may be the count.
         self._count_is_number = isinstance(count, (int, float))
         self.divisors: set[float] = set()
@@ -131,7 +131,7 @@ class LossTrace(TorchFunctionMode):
             if is_loss_function:
                 return (self._loss_term(name, args, kwargs),)
             return (Term("mean", operands[0].numel(), sources) if name == "mean" else Term("total"),)
-        if any(tensor.numel() != 1 and not self.terms(tensor) for tensor in operands):
+        if output.dtype == torch.bool or any(tensor.numel() != 1 and not self.terms(tensor) for tensor in operands):
             return ()
         if name in _DIVISIONS | _PRODUCTS and len(args) == 2:
             return self._rescale(*args, divides=name in _DIVISIONS)
