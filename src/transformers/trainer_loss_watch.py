@@ -62,12 +62,12 @@ class LossWatch:
         Returns `forward(model, inputs)` and how its loss is reduced. `count` is the `num_items_in_batch` that `forward`
         uses. With `together`, all processes must make this call, and all get the same answer.
         """
-        key = (type(model), model.training, together)
+        key = (type(model), getattr(model, "training", None), together)
         if key in self._known:
             return forward(model, inputs), self._known[key]
 
         batch = _batch(inputs)
-        if hides_forward(model):
+        if isinstance(model, nn.Module) and hides_forward(model):
             found = self._try(forward, model, inputs, count, device)
             result = forward(model, inputs)
         else:

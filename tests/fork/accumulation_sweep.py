@@ -85,7 +85,7 @@ def build(task, name):
     model_class = getattr(transformers, name)
     config = model_class.config_class()
     shrink(config)
-    config.num_labels = 1 if task.endswith("regression") else CLASSES
+    config.num_labels = 1 if task.endswith("regression") else 2 if task == "answers" else CLASSES
     if task == "causal" and hasattr(config, "is_decoder"):
         config.is_decoder = True
     if task.startswith("ctc"):

@@ -2,6 +2,7 @@ import torch
 from parameterized import parameterized
 
 from tests.trainer.accumulation_helper import (
+    BERT,
     LOGGER,
     LOSSES,
     AccumulationCase,
@@ -14,7 +15,7 @@ from tests.trainer.accumulation_helper import (
     one_step,
     whole_batch,
 )
-from transformers import BertForQuestionAnswering, Trainer
+from transformers import BertForQuestionAnswering, Trainer, ViTConfig, ViTForMaskedImageModeling
 from transformers.testing_utils import require_accelerate, require_torch
 
 
@@ -70,6 +71,12 @@ class StepLossTest(AccumulationCase):
         ]
         rows[1] |= {"start_positions": 99, "end_positions": 99}
         self.assert_accumulates(BertForQuestionAnswering(make_model("bert").config), rows)
+
+    def test_masked_patches(self):
+        torch.manual_seed(0)
+        model = ViTForMaskedImageModeling(ViTConfig(**BERT, image_size=8, patch_size=4, encoder_stride=4))
+        rows = [{"pixel_values": torch.randn(3, 8, 8), "bool_masked_pos": torch.arange(4) <= n % 3} for n in range(14)]
+        self.assert_accumulates(model, rows, evaluate=False)
 
     def test_label_smoothing(self):
         model = make_model("bert")

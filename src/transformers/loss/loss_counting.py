@@ -105,7 +105,7 @@ def _match(term: Term, inputs: Mapping[str, Any]) -> Counting | None:
     # Several predictions for each label, or several numbers for each row.
     fitting = [counting for counting, count in counts.items() if _is_multiple(term.items, count)]
     if term.ignore_index is None:
-        fitting.sort(key=lambda counting: counting.unit != "elements")
+        fitting.sort(key=lambda counting: counting.unit != ("labels" if "mask" in counting.key else "elements"))
     return fitting[0] if fitting and term.kind == "mean" else None
 
 
