@@ -1,6 +1,6 @@
 """Learns from the first forward pass how a loss is reduced, and remembers it."""
 
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from copy import copy
 from typing import Any
 
@@ -52,7 +52,7 @@ class LossWatch:
         self, subject: str, advice: str, steps: Collection[int] = (), inner: "LossWatch | None" = None
     ) -> None:
         self.subject, self.advice, self.steps, self.inner = subject, advice, steps, inner
-        self._known: dict[Hashable, Reduction] = {}
+        self._known: dict[tuple, Reduction] = {}
         self._has_warned = False
 
     def run(

@@ -35,7 +35,7 @@ class StepLossWeigher:
     def compute_loss(self, trainer: "Trainer", model: nn.Module, inputs: Any, count: Any) -> torch.Tensor:
         """The loss of `trainer.compute_loss`, such that `training_step` makes it the micro-batch's due share."""
 
-        def forward(model: nn.Module, inputs: Any) -> torch.Tensor:
+        def forward(model: nn.Module, inputs: Any) -> Any:
             return trainer.compute_loss(model, inputs, num_items_in_batch=count)
 
         inner = trainer._loss_weigher
