@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from .loss.loss_counting import Counting, Reduction
+from .trainer_loss_counting import Counting, Reduction
 from .trainer_loss_watch import LossWatch, declared_mean_loss
 from .trainer_utils import unwrap_peft_model
 from .training_args import ParallelMode

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from .loss.loss_counting import Reduction, find_reduction
-from .loss.loss_tracing import LossTrace
+from .trainer_loss_counting import Reduction, find_reduction
+from .trainer_loss_tracing import LossTrace
 from .trainer_trial_forward import hides_forward, trial
 from .utils import logging
 

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from .loss.loss_counting import Counting, Reduction
 from .trainer_accumulation import Step, overrides_compute_loss, scale_loss
+from .trainer_loss_counting import Counting, Reduction
 from .trainer_loss_watch import LossWatch
 
 

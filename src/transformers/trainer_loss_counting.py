@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import torch
 
-from .loss_tracing import COUNT, SHIFTED, WEIGHTS, LossTrace, Term
+from .trainer_loss_tracing import COUNT, SHIFTED, WEIGHTS, LossTrace, Term
 
 
 @dataclass(frozen=True)
