@@ -81,11 +81,14 @@ def fill_absent_heads(root: Any, missing_keys: Collection[str]) -> None:
         has_embedding = any(prefix + key not in missing_keys for key in embeddings)
         if model.config.tie_word_embeddings or has_head == has_embedding:
             continue
+        held, absent = (model.lm_head, model.shared) if has_head else (model.shared, model.lm_head)
+        if held.weight.requires_grad and not absent.weight.requires_grad:
+            continue  # The script saved only what it trains.
         if _scales_outputs(model.config) and prefix + _EMBEDDING not in missing_keys:
             # No saved model reads as separate and scaled without holding a head, so the caller has asked to untie.
             model.lm_head.weight = nn.Parameter(model.shared.weight.detach().clone())
-            if isinstance(missing_keys, set):
-                missing_keys.discard(prefix + _HEAD)
+            if isinstance(missing_keys, (set, list)):
+                missing_keys.remove(prefix + _HEAD)
             continue
         if not has_head:
             model.lm_head.weight = model.shared.weight

@@ -1,0 +1,65 @@
+from pathlib import Path
+
+from parameterized import parameterized
+from safetensors.torch import save_file
+
+from tests.trainer.weights_helper import WeightsCase, adapted, assert_same, lora, warnings_said
+from transformers.testing_utils import require_peft, require_torch
+from transformers.utils import is_peft_available
+
+
+if is_peft_available():
+    import peft
+
+
+NAME = "beside_adapters.safetensors"
+PROMPT = {"task_type": "CAUSAL_LM", "num_virtual_tokens": 2, "encoder_hidden_size": 4}
+
+
+def unfrozen(seed, injected=False):
+    model = adapted(seed, {"default": lora()}, injected=injected, tie_word_embeddings=True)
+    model.get_output_embeddings().requires_grad_()
+    return model
+
+
+SETUPS = {
+    "unfrozen": unfrozen,
+    "unfrozen_after_add_adapter": lambda seed: unfrozen(seed, injected=True),
+    "p_tuning": lambda seed: adapted(seed, {"default": peft.PromptEncoderConfig(**PROMPT)}),
+    "projected_prefix": lambda seed: adapted(seed, {"mine": peft.PrefixTuningConfig(prefix_projection=True, **PROMPT)}),
+    "batch_norm": lambda seed: adapted(seed, {"default": lora(target_modules=["convolution"])}, "resnet"),
+}
+
+
+@require_torch
+@require_peft
+class BesideAdaptersTest(WeightsCase):
+    @parameterized.expand(SETUPS)
+    def test_it_is_restored(self, setup):
+        with warnings_said() as said:
+            self.assert_restores(SETUPS[setup](0), SETUPS[setup](1))
+        self.assertEqual(said, [])
+
+    def test_no_file_if_the_adapters_hold_everything(self):
+        config = lora(target_modules=["query"], bias="all", modules_to_save=["transform"])
+        checkpoint, _ = self.trained(adapted(0, {"default": config}, "bert"))
+        self.assertFalse(Path(checkpoint, NAME).exists())
+
+    @parameterized.expand([("unfrozen", "embed_tokens.weight"), ("p_tuning", "mlp_head")])
+    def test_checkpoint_without_the_file_is_an_error(self, setup, name):
+        checkpoint, _ = self.trained(SETUPS[setup](0))
+        Path(checkpoint, NAME).unlink()
+        self.assertRaisesRegex(ValueError, name, self.resumed, SETUPS[setup](0), checkpoint)
+
+    def test_checkpoint_without_the_statistics_resumes_with_a_warning(self):
+        checkpoint, unbroken = self.trained(SETUPS["batch_norm"](0))
+        Path(checkpoint, NAME).unlink()
+        with warnings_said() as said:
+            last = self.resumed(SETUPS["batch_norm"](1), checkpoint)[2]
+        assert_same(*({name: each[name] for name in each if "lora_" in name} for each in (last, unbroken[2])))
+        self.assertIn("running_mean", "".join(said))
+
+    def test_file_of_a_newer_release_is_refused(self):
+        checkpoint, _ = self.trained(unfrozen(0))
+        save_file({}, Path(checkpoint, NAME), {"version": "2"})
+        self.assertRaisesRegex(ValueError, NAME, self.resumed, unfrozen(0), checkpoint)
