@@ -52,7 +52,7 @@ class Wrapper(torch.nn.Module):
         return self.inner(input_ids, labels=labels)[:2]
 
 
-class OwnViT(ViTForImageClassification):
+class OwnForImageClassification(ViTForImageClassification):
     pass
 
 
@@ -69,7 +69,7 @@ class ConvertedWeightsTest(WeightsCase):
         self.assert_restores(tiny(family), tiny(family, seed=1))
 
     def test_subclass(self):
-        self.assert_restores(tiny("vit", model_class=OwnViT), tiny("vit", seed=1, model_class=OwnViT))
+        self.assert_restores(tiny("vit", model_class=OwnForImageClassification), tiny("vit", seed=1, model_class=OwnForImageClassification))
 
     def test_legacy_names_on_either_side(self):
         folder = self.published(

@@ -142,6 +142,22 @@ class OutputHeadTest(TestCasePlus):
         self.assert_head(resumed, tied)
         torch.testing.assert_close(resumed.state_dict(), model.state_dict(), rtol=0, atol=0)
 
+    @parameterized.expand(["lm_head", "shared"])
+    def test_a_frozen_matrix_that_the_script_does_not_save_stays_separate(self, frozen):
+        class SavesTrainable(Trainer):
+            def _save(self, output_dir=None, state_dict=None):
+                trained = {name: each.detach() for name, each in self.model.named_parameters() if each.requires_grad}
+                super()._save(output_dir, trained)
+
+        args = TrainingArguments(self.get_auto_remove_tmp_dir(), max_steps=3, save_steps=2, use_cpu=True)
+        rows = [{"input_ids": [i, i + 1, 1], "labels": [i + 2, 1]} for i in range(2, 34)]
+        models = [make_model("t5", tie_word_embeddings=False) for _ in range(2)]
+        for model, checkpoint in zip(models, [None, f"{args.output_dir}/checkpoint-2"]):
+            getattr(model, frozen).requires_grad_(False)
+            SavesTrainable(model, args, train_dataset=rows).train(checkpoint)
+        self.assert_head(models[1], tied=False)
+        torch.testing.assert_close(models[1].state_dict(), models[0].state_dict(), rtol=0, atol=0)
+
     @parameterized.expand([("google-t5/t5-small", True), ("google/flan-t5-small", False)])
     @slow
     def test_released_checkpoints(self, name, tied):
