@@ -26,7 +26,9 @@ SETUPS = {
     "unfrozen": unfrozen,
     "unfrozen_after_add_adapter": lambda seed: unfrozen(seed, injected=True),
     "p_tuning": lambda seed: adapted(seed, {"default": peft.PromptEncoderConfig(**PROMPT)}),
-    "projected_prefix": lambda seed: adapted(seed, {"mine": peft.PrefixTuningConfig(prefix_projection=True, **PROMPT)}),
+    "projected_prefix": lambda seed: adapted(
+        seed, {"mine": peft.PrefixTuningConfig(prefix_projection=True, **PROMPT)}
+    ),
     "batch_norm": lambda seed: adapted(seed, {"default": lora(target_modules=["convolution"])}, "resnet"),
 }
 

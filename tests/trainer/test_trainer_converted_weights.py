@@ -1,4 +1,5 @@
 import json
+import unittest
 from pathlib import Path
 
 import torch
@@ -69,7 +70,10 @@ class ConvertedWeightsTest(WeightsCase):
         self.assert_restores(tiny(family), tiny(family, seed=1))
 
     def test_subclass(self):
-        self.assert_restores(tiny("vit", model_class=OwnForImageClassification), tiny("vit", seed=1, model_class=OwnForImageClassification))
+        self.assert_restores(
+            tiny("vit", model_class=OwnForImageClassification),
+            tiny("vit", seed=1, model_class=OwnForImageClassification),
+        )
 
     def test_legacy_names_on_either_side(self):
         folder = self.published(
@@ -106,6 +110,11 @@ class ConvertedWeightsTest(WeightsCase):
         models = [tiny("mixtral", seed) for seed in range(2)]
         with torch.compiler.set_stance("force_eager"):
             self.assert_restores(*(torch.compile(m, backend="eager") if c else m for m, c in zip(models, is_compiled)))
+
+    @unittest.skipIf(torch.accelerator.is_available(), "it would move the model to the device")
+    def test_data_parallel_of_the_users(self):
+        models = [torch.nn.DataParallel(tiny("mixtral", seed, use_cache=False)) for seed in range(2)]
+        self.assert_restores(*models)
 
     def test_wrapper(self):
         self.assert_restores(Wrapper(tiny("mixtral")), Wrapper(tiny("mixtral", seed=1)))

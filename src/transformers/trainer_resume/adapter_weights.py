@@ -11,7 +11,7 @@ from torch.nn.modules.module import _IncompatibleKeys
 
 from ..trainer_utils import _is_peft_model
 from ..utils import ADAPTER_SAFE_WEIGHTS_NAME, ADAPTER_WEIGHTS_NAME
-from .saved_weights import WEIGHT_FILES, compile_prefix, holds_whole_weights, uncompiled
+from .saved_weights import WEIGHT_FILES, wrapper_prefix, holds_whole_weights, unwrapped
 
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ def _holds_any(folder: str, names: tuple[str, ...]) -> bool:
 
 def has_adapters(model: nn.Module) -> bool:
     """Whether saving `model` writes its adapters, and not the rest."""
-    inner = uncompiled(model)
+    inner = unwrapped(model)
     return _is_peft_model(inner) or getattr(inner, "_hf_peft_config_loaded", False)
 
 
@@ -47,7 +47,7 @@ def adapter_folders(model: Any, checkpoint: str) -> dict[str, str]:
 def holds_only_adapters(trainer: Trainer, model: nn.Module, checkpoint: str) -> bool:
     if not (holds_whole_weights(trainer) and has_adapters(model) and os.path.isdir(checkpoint)):
         return False
-    return not _holds_any(checkpoint, WEIGHT_FILES) and bool(adapter_folders(uncompiled(model), checkpoint))
+    return not _holds_any(checkpoint, WEIGHT_FILES) and bool(adapter_folders(unwrapped(model), checkpoint))
 
 
 def prompt_network(model: Any, name: str) -> dict[str, nn.Parameter]:
@@ -101,7 +101,7 @@ def load_adapters(model: nn.Module, checkpoint: str, is_resume: bool) -> _Incomp
         is_resume (`bool`):
             Whether training goes on. Only then does the model gain the saved adapters that it lacks.
     """
-    inner = uncompiled(model)
+    inner = unwrapped(model)
     active, folders = _active_adapters(inner), adapter_folders(inner, checkpoint)
     missing: list[str] = []
     unexpected: list[str] = []
@@ -120,4 +120,4 @@ def load_adapters(model: nn.Module, checkpoint: str, is_resume: bool) -> _Incomp
         inner.set_adapter(active[0])  # `from_pretrained` freezes the adapter that it loads.
     unsaved = inner.peft_config.keys() - folders.keys()
     missing += [key for key, each in parameters.items() if each.requires_grad and unsaved.intersection(key.split("."))]
-    return _IncompatibleKeys([compile_prefix(model) + key for key in missing], unexpected)
+    return _IncompatibleKeys([wrapper_prefix(model) + key for key in missing], unexpected)

@@ -18,7 +18,7 @@ from torch.nn.modules.module import _IncompatibleKeys
 
 from ..utils import logging
 from .adapter_weights import adapter_folders, holds_only_adapters, prompt_network, read_adapter
-from .saved_weights import compile_prefix, named_tensors, uncompiled
+from .saved_weights import wrapper_prefix, named_tensors, unwrapped
 
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ def save_beside_adapters(trainer: Trainer, checkpoint: str) -> None:
     model: Any = trainer.model
     if not trainer.args.should_save or not holds_only_adapters(trainer, model, checkpoint):
         return
-    names = {tensor: key for key, tensor in _left_out(uncompiled(model), checkpoint).items() if not tensor.is_meta}
+    names = {tensor: key for key, tensor in _left_out(unwrapped(model), checkpoint).items() if not tensor.is_meta}
     if names:
         values = {key: tensor.detach().to("cpu", copy=True).contiguous() for tensor, key in names.items()}
         metadata = {"format": "pt", "version": str(FORMAT_VERSION)}
@@ -57,7 +57,7 @@ def save_beside_adapters(trainer: Trainer, checkpoint: str) -> None:
 
 def load_beside_adapters(model: nn.Module, checkpoint: str, load_result: Any) -> _IncompatibleKeys:
     """Restores what `save_beside_adapters` saved. Returns the adapters' `load_result`, brought up to date."""
-    inner, path = uncompiled(model), os.path.join(checkpoint, BESIDE_ADAPTERS_NAME)
+    inner, path = unwrapped(model), os.path.join(checkpoint, BESIDE_ADAPTERS_NAME)
     saved, unexpected = {}, []
     if os.path.isfile(path):
         with safe_open(path, "pt") as file:
@@ -65,7 +65,7 @@ def load_beside_adapters(model: nn.Module, checkpoint: str, load_result: Any) ->
                 raise ValueError(f"{path} was written by a newer release. Load it with that release.")
         saved = load_file(path)
         unexpected = inner.load_state_dict(saved, False).unexpected_keys
-    prefix, tensors = compile_prefix(model), named_tensors(model)
+    prefix, tensors = wrapper_prefix(model), named_tensors(model)
     restored = {tensors.get(prefix + key) for key in saved}
     absent = {prefix + key: each for key, each in _left_out(inner, checkpoint).items() if each not in restored}
     if statistics := [key for key, each in absent.items() if not isinstance(each, nn.Parameter)]:

@@ -33,18 +33,21 @@ def _tensors_at_risk(model: nn.Module, checkpoint: str) -> list[torch.Tensor]:
     try:
         placement = place_saved_weights(model, read_saved_weights(checkpoint))
     except Exception:  # Loading will meet the same file, and say what is wrong with it.
-        return [tensor for tensor in dict.fromkeys(tensors.values()) if tensor.requires_grad]
+        return [each for each in model.parameters() if each.requires_grad]
     arrivals = {tensors[name]: value for name, value in placement.arrivals.items() if name in tensors}
-    needed = [tensors[name] for name in model.state_dict().keys() - left_out_on_save(model) if name in tensors]
+    needed = {tensors[name] for name in model.state_dict().keys() - left_out_on_save(model) if name in tensors}
     if not placement.unplaced and all(each in arrivals and arrivals[each].shape == each.shape for each in needed):
         return []
-    return [tensor for tensor in dict.fromkeys(tensors.values()) if tensor.requires_grad or tensor in arrivals]
+    buffers = needed.intersection(model.buffers())
+    return [each for each in set(tensors.values()) if each.requires_grad or each in arrivals or each in buffers]
 
 
 def _keep_on_disk(trainer: Trainer, trial: Any) -> str:
     run = trainer._get_output_dir(trial)
     folder = os.path.join(run, f"{PREFIX_CHECKPOINT_DIR}-{trainer.state.global_step}")
-    if not os.path.isdir(folder) or os.path.abspath(folder) == os.path.abspath(trainer.state.best_model_checkpoint or ""):
+    if not os.path.isdir(folder) or os.path.abspath(folder) == os.path.abspath(
+        trainer.state.best_model_checkpoint or ""
+    ):
         folder = os.path.join(run, LAST_WEIGHTS_NAME)
         trainer.save_model(folder, _internal_call=True)
     return folder
@@ -64,7 +67,7 @@ def last_weights_kept(trainer: Trainer, trial: Any) -> Iterator[None]:
     model: Any = trainer.model
     at_risk = _tensors_at_risk(model, str(trainer.state.best_model_checkpoint))
     copies = {tensor: tensor.detach().to("cpu", copy=True) for tensor in at_risk if not tensor.is_meta}
-    versions = {parameter: parameter._version for parameter in model.parameters() if parameter not in copies}
+    versions = {each: each._version for each in model.parameters() if each.requires_grad and each not in copies}
     try:
         yield
     except Exception:

@@ -54,13 +54,15 @@ def holds_whole_weights(trainer: Trainer) -> bool:
     return not (is_sharded or trainer.is_distributed_loading_by_transformers or is_sagemaker_mp_enabled())
 
 
-def uncompiled(model: nn.Module) -> Any:
-    return model._modules.get("_orig_mod", model)
+def wrapper_prefix(model: nn.Module) -> str:
+    """What `torch.compile` and data parallelism have put before each of the model's names. Trainer saves it too."""
+    if isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
+        return "module." + wrapper_prefix(model.module)
+    return _COMPILED + wrapper_prefix(model.get_submodule("_orig_mod")) if "_orig_mod" in model._modules else ""
 
 
-def compile_prefix(model: nn.Module) -> str:
-    """What `torch.compile` has put before each of the model's names."""
-    return "" if uncompiled(model) is model else _COMPILED
+def unwrapped(model: nn.Module) -> Any:
+    return model.get_submodule(wrapper_prefix(model).removesuffix("."))
 
 
 def named_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
@@ -92,7 +94,7 @@ class _Conversion:
     patterns: dict[str, str] = field(default_factory=dict)
 
     def run(self, model: nn.Module, target: str, saved: Mapping[str, Any]) -> dict[str, torch.Tensor]:
-        inner, prefix, converter = uncompiled(model), compile_prefix(model), deepcopy(self.converter)
+        inner, prefix, converter = unwrapped(model), wrapper_prefix(model), deepcopy(self.converter)
         for name, pattern in self.patterns.items():
             converter.add_tensor(target, name, pattern, saved[name])
         made = converter.convert(target.removeprefix(prefix), model=inner, config=inner.config)
@@ -117,11 +119,12 @@ def _place(
     written_as: Mapping[str, str | None] | None = None,
 ) -> Placement:
     """Places by `written_as` if it is given, and else as `from_pretrained` would under `transforms`."""
-    inner, transforms = uncompiled(model), deepcopy(transforms)
+    inner, transforms = unwrapped(model), deepcopy(transforms)
     renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
     converters = [each for each in transforms if isinstance(each, WeightConverter)]
     by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
-    own = {name.replace(_COMPILED, ""): name for name in [*named_tensors(model), *model.state_dict()]}
+    names, prefix = [*named_tensors(model), *model.state_dict()], wrapper_prefix(model)
+    own = {form.replace(_COMPILED, ""): name for name in names for form in (name, name.removeprefix(prefix))}
 
     def readings(name: str) -> Iterator[tuple[str, str | None]]:
         if written_as is not None and name not in written_as:
@@ -155,7 +158,7 @@ def _place(
 
 def _names_when_saved(model: nn.Module, prefix: str) -> dict[str, str | None]:
     """Each name that saving `model` would write, with its name in the model unless the tensor is converted."""
-    inner = uncompiled(model)
+    inner = unwrapped(model)
     try:
         shapes = {prefix + name: _on_meta(value) for name, value in inner.state_dict().items()}
         written = revert_weight_conversion(inner, shapes)
@@ -169,12 +172,12 @@ def _names_when_saved(model: nn.Module, prefix: str) -> dict[str, str | None]:
 
 def _placements(model: nn.Module, saved: Mapping[str, Any]) -> Iterator[Placement]:
     """The formats that the checkpoint may have, the likeliest first."""
-    inner = uncompiled(model)
+    inner = unwrapped(model)
     if not isinstance(inner, PreTrainedModel) or getattr(inner, "is_quantized", False):
         yield _place(model, saved, [])
         return
     published = get_model_conversion_mapping(inner)
-    prefix = _COMPILED if all(name.startswith(_COMPILED) for name in saved) else ""
+    prefix = next(each for each in (wrapper_prefix(model) or _COMPILED, "") if all(n.startswith(each) for n in saved))
     loaded_with = getattr(inner, "_weight_conversions", None)
     yield _place(model, saved, loaded_with or published, _names_when_saved(model, prefix))
     yield _place(model, saved, [])

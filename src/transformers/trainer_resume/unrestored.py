@@ -9,7 +9,7 @@ from torch.nn.modules.module import _IncompatibleKeys
 
 from ..utils import logging
 from .false_alarms import matching
-from .saved_weights import holds_whole_weights, named_tensors, uncompiled
+from .saved_weights import holds_whole_weights, named_tensors, unwrapped
 
 
 if TYPE_CHECKING:
@@ -30,11 +30,11 @@ def _describe(model: nn.Module, missing: list[str], unexpected: list[str]) -> st
     faults = [f"it has no value for {_listed(missing)}"] if missing else []
     if unexpected:
         faults.append(f"the model has no separate place for its {_listed(unexpected)}")
-    return f"The checkpoint does not fit {type(uncompiled(model)).__name__}: {'; and '.join(faults)}."
+    return f"The checkpoint does not fit {type(unwrapped(model)).__name__}: {'; and '.join(faults)}."
 
 
 def _saves_in_its_own_way(trainer: Trainer) -> bool:
-    methods = [trainer._save, trainer.save_model, getattr(uncompiled(trainer.model), "save_pretrained", None)]
+    methods = [trainer._save, trainer.save_model, getattr(unwrapped(trainer.model), "save_pretrained", None)]
     packages = {str(getattr(method, "__module__", "")).partition(".")[0] for method in methods if method}
     return not packages <= {"transformers", "peft"}
 
