@@ -11,7 +11,7 @@ from torch.nn.modules.module import _IncompatibleKeys
 
 from ..trainer_utils import _is_peft_model
 from ..utils import ADAPTER_SAFE_WEIGHTS_NAME, ADAPTER_WEIGHTS_NAME
-from .saved_weights import WEIGHT_FILES, wrapper_prefix, holds_whole_weights, unwrapped
+from .saved_weights import WEIGHT_FILES, holds_whole_weights, unwrapped, wrapper_prefix
 
 
 if TYPE_CHECKING:

@@ -18,7 +18,7 @@ from torch.nn.modules.module import _IncompatibleKeys
 
 from ..utils import logging
 from .adapter_weights import adapter_folders, holds_only_adapters, prompt_network, read_adapter
-from .saved_weights import wrapper_prefix, named_tensors, unwrapped
+from .saved_weights import named_tensors, unwrapped, wrapper_prefix
 
 
 if TYPE_CHECKING:
