@@ -55,6 +55,10 @@ class AdapterWeightsTest(WeightsCase):
         targets = {"target_parameters": ["experts.gate_up_proj"]} if family == "mixtral" else {}
         self.assert_quietly_restores(lambda seed: adapted(seed, {"mine": lora(**targets)}, family, injected))
 
+    def test_names_that_peft_converts_by_mistake(self):
+        targets = ["shared_experts.up_proj"]
+        self.assert_quietly_restores(lambda seed: adapted(seed, {"mine": lora(target_modules=targets)}, "laguna"))
+
     def test_several_stay_active_and_what_is_frozen_stays_so(self):
         def build(seed):
             model = adapted(seed, {"first": lora(), "second": lora()})

@@ -28,6 +28,10 @@ MODELS = {
     "gpt_neox": ("GPTNeoXForCausalLM", SIZES),
     # More than ten, so that the order of their names is not that of their numbers.
     "mixtral": ("MixtralForCausalLM", SIZES | {"num_key_value_heads": 2, "num_local_experts": 12}),
+    "laguna": (
+        "LagunaForCausalLM",
+        SIZES | {"num_hidden_layers": 2, "num_key_value_heads": 2, "num_experts": 8, "moe_intermediate_size": 16},
+    ),
     "vit": ("ViTForImageClassification", SIZES | {"image_size": 8, "patch_size": 4}),
     "resnet": ("ResNetForImageClassification", {"embedding_size": 4, "hidden_sizes": [4], "depths": [1]}),
     "t5": ("T5ForConditionalGeneration", SEQ2SEQ | {"d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}),

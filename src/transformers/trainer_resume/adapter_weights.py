@@ -86,7 +86,13 @@ def _load_adapter(model: Any, name: str, folder: str, is_trainable: bool) -> tup
         result = set_peft_model_state_dict(model, read_adapter(model, folder), name)
         trained = {key for key, each in model.named_parameters(remove_duplicate=False) if each.requires_grad}
         missing = [key for key in result.missing_keys if key in trained]
-    return [key for key in missing if name in key.split(".")], result.unexpected_keys
+    missing = [key for key in missing if name in key.split(".")]
+    if missing and len(missing) == len(result.unexpected_keys):
+        # PEFT saves the model's own names, but converts them as published ones on loading, which spoils some.
+        saved, names = read_adapter(model, folder), {key: "".join(key.rsplit(f".{name}", 1)) for key in missing}
+        if saved.keys() >= set(names.values()):
+            return [], model.load_state_dict({key: saved[names[key]] for key in missing}, False).unexpected_keys
+    return missing, result.unexpected_keys
 
 
 def load_adapters(model: nn.Module, checkpoint: str, is_resume: bool) -> _IncompatibleKeys:
