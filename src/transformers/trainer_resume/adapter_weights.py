@@ -71,6 +71,7 @@ def _load_adapter(model: Any, name: str, folder: str, is_trainable: bool) -> tup
     """Returns the missing and the unexpected keys."""
     from peft import set_peft_model_state_dict
 
+    result: Any
     if network := prompt_network(model, name):
         # PEFT would take the encoder's output for its input.
         kept = {"prompt_embeddings": model.prompt_encoder[name].embedding.weight}

@@ -33,8 +33,8 @@ def _describe(model: nn.Module, missing: list[str], unexpected: list[str]) -> st
     return f"The checkpoint does not fit {type(unwrapped(model)).__name__}: {'; and '.join(faults)}."
 
 
-def _saves_in_its_own_way(trainer: Trainer) -> bool:
-    methods = [trainer._save, trainer.save_model, getattr(unwrapped(trainer.model), "save_pretrained", None)]
+def _saves_in_its_own_way(trainer: Trainer, model: nn.Module) -> bool:
+    methods = [trainer._save, trainer.save_model, getattr(unwrapped(model), "save_pretrained", None)]
     packages = {str(getattr(method, "__module__", "")).partition(".")[0] for method in methods if method}
     return not packages <= {"transformers", "peft"}
 
@@ -53,7 +53,7 @@ def check_restored(trainer: Trainer, load_result: Any) -> _IncompatibleKeys:
     tensors, written, absent = named_tensors(model), model.state_dict().keys(), set(missing)
     untrained = {name for name, tensor in tensors.items() if not tensor.requires_grad}
     frozen = {name for name in untrained if isinstance(tensors[name], nn.Parameter)}
-    is_own_way = _saves_in_its_own_way(trainer)
+    is_own_way = _saves_in_its_own_way(trainer, model)
 
     # The script that leaves out a frozen parameter builds it again.
     missing = [name for name in missing if name not in frozen or (name in written and not is_own_way)]
