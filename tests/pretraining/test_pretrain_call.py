@@ -237,7 +237,9 @@ class OutputTest(PretrainCase):
     @parameterized.expand([(None,), ("bytes",)])
     def test_fill_shows_what_the_model_has_learned(self, tokenizer):
         sizes = {"config_overrides": "vocab_size=130,d_model=32,d_kv=8,d_ff=64,num_layers=1", "save_steps": 100}
-        Path("corpus.txt").write_text(("ka " * 400 + "\n") * 20 if tokenizer is None else ("k" * 1000 + "\n") * 20)
+        Path("corpus.txt").write_text(
+            ("ka " * 400 + "\n") * 20 if tokenizer is None else ("k" * 1000 + "\n") * 20, encoding="utf-8"
+        )
         self.train(**sizes, tokenizer_name=tokenizer, max_steps=40, max_seq_length=8, mean_noise_span_length=1)
         word = "ka " if tokenizer is None else "k"
         command("fill", "out", f"{word * 6}<extra_id_0>")

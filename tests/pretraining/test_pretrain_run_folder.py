@@ -249,7 +249,9 @@ class NothingIsLostTest(PretrainCase):
         for name in ("README.md", "config.json", "tokenizer.json"):
             Path(asked, name).write_text("mine", encoding="utf-8")
         self.assertEqual(self.train(output_dir=asked).output_dir, str(self.folder / used))
-        self.assertEqual({Path(asked, name).read_text() for name in ("README.md", "config.json")}, {"mine"})
+        self.assertEqual(
+            {Path(asked, name).read_text(encoding="utf-8") for name in ("README.md", "config.json")}, {"mine"}
+        )
 
     def test_files_that_the_user_writes_during_a_run_are_kept(self):
         def write(_):
@@ -257,7 +259,10 @@ class NothingIsLostTest(PretrainCase):
                 Path("out", name).write_text("mine", encoding="utf-8")
 
         self.train(callbacks=[At(3, write)])
-        self.assertEqual({Path("out", name).read_text() for name in ("README.md", "_earlier/1/config.json")}, {"mine"})
+        self.assertEqual(
+            {Path("out", name).read_text(encoding="utf-8") for name in ("README.md", "_earlier/1/config.json")},
+            {"mine"},
+        )
         self.assertTrue(Path("out/run_README.md").exists() and read("out/config.json")["d_model"] == 8)
 
     @parameterized.expand(

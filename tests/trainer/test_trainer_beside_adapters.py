@@ -48,10 +48,13 @@ class BesideAdaptersTest(WeightsCase):
         self.assertFalse(Path(checkpoint, NAME).exists())
 
     @parameterized.expand([("unfrozen", "embed_tokens.weight"), ("p_tuning", "mlp_head")])
-    def test_checkpoint_without_the_file_is_an_error(self, setup, name):
-        checkpoint, _ = self.trained(SETUPS[setup](0))
+    def test_checkpoint_without_the_file_resumes_and_names_what_is_lost(self, setup, name):
+        checkpoint, unbroken = self.trained(SETUPS[setup](0))
         Path(checkpoint, NAME).unlink()
-        self.assertRaisesRegex(ValueError, name, self.resumed, SETUPS[setup](0), checkpoint)
+        with warnings_said() as said:
+            resumed = self.resumed(SETUPS[setup](0), checkpoint)
+        self.assertEqual(max(resumed), max(unbroken))
+        self.assertIn(name, "".join(said))
 
     def test_checkpoint_without_the_statistics_resumes_with_a_warning(self):
         checkpoint, unbroken = self.trained(SETUPS["batch_norm"](0))

@@ -39,7 +39,9 @@ def saving_bin(shards):
                 return torch.save(saved, Path(output_dir, "pytorch_model.bin"))
             for shard in set(files.values()):
                 torch.save({name: saved[name] for name in saved if files[name] == shard}, Path(output_dir, shard))
-            Path(output_dir, "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": files}))
+            Path(output_dir, "pytorch_model.bin.index.json").write_text(
+                json.dumps({"weight_map": files}), encoding="utf-8"
+            )
 
     return Saver
 

@@ -227,7 +227,7 @@ class StreamResumeTest(TestCasePlus):
         log = Path(self.folder, "mapped")
 
         def noted(row):
-            with log.open("a") as file:
+            with log.open("a", encoding="utf-8") as file:
                 file.write(".")
             return row
 
@@ -237,10 +237,10 @@ class StreamResumeTest(TestCasePlus):
         unbroken = train(self.folder, make(), max_steps=24, **args)
         # The buffer is filled again after step 20.
         for step in (13, 20):
-            log.write_text("")
+            log.write_text("", encoding="utf-8")
             more = {"resume": checkpoint(self.folder, step), "max_steps": step + 1, "save_strategy": "no"}
             self.assertEqual(train(self.folder, make(), **more, **args).batches, unbroken.after(step)[:1])
-            self.assertEqual(log.read_text(), "")
+            self.assertEqual(log.read_text(encoding="utf-8"), "")
 
     @parameterized.expand(["_Root._init_state_dict", "_seed_map", "_seed_generator", "describe", "publish_state"])
     def test_private_part_that_has_changed_stops_no_run(self, name):

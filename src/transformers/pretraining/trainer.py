@@ -135,20 +135,6 @@ class PretrainingTrainer(DenoisingTrainer):
         if not self._resume_changes.are_flags_named:
             super()._compare_with_checkpoint(args)
 
-    def _issue_warnings_after_load(self, load_result: Any) -> None:
-        """Tied weights are saved once. Any other difference means that the checkpoint is of another model."""
-        model: Any = self.model
-        weights = model.state_dict(keep_vars=True)
-        loaded = {id(weights[name]) for name in weights.keys() - set(load_result.missing_keys)}
-        missing = [name for name in load_result.missing_keys if id(weights[name]) not in loaded]
-        head = getattr(model.get_output_embeddings(), "weight", None)
-        if strange := [name for name in missing if weights[name] is not head] + load_result.unexpected_keys:
-            raise ValueError(
-                f"The checkpoint does not fit {type(model).__name__}: only one of them has {', '.join(strange[:3])}. "
-                "Resume with the model that the run began with, or start a new run."
-            )
-        super()._issue_warnings_after_load(load_result._replace(missing_keys=missing))
-
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
         folder = Path(self.args.output_dir or "", f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}")
         if (folder / JIT_MARK_NAME).exists():

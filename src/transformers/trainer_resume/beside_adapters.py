@@ -68,12 +68,14 @@ def load_beside_adapters(model: nn.Module, checkpoint: str, load_result: Any) ->
     prefix, tensors = wrapper_prefix(model), named_tensors(model)
     restored = {tensors.get(prefix + key) for key in saved}
     absent = {prefix + key: each for key, each in _left_out(inner, checkpoint).items() if each not in restored}
-    if statistics := [key for key, each in absent.items() if not isinstance(each, nn.Parameter)]:
+    missing = [key for key in load_result.missing_keys if tensors.get(key, key) not in restored]
+    if saved:
+        missing += [key for key, each in absent.items() if each.requires_grad and key not in missing]
+    # Earlier releases wrote no such file, and their checkpoints must still resume.
+    if never_saved := [key for key, each in absent.items() if not (saved and each.requires_grad)]:
         logger.warning(
-            f"{checkpoint} has no {BESIDE_ADAPTERS_NAME} with the running statistics, such as {statistics[0]}. They "
-            "stay as they are, which is right only if those layers do not train."
+            f"{checkpoint} has no {BESIDE_ADAPTERS_NAME} with these tensors, which are trained beside the adapters: "
+            f"{', '.join(never_saved[:20])}. They stay as they are, so what they had learnt is lost."
         )
-    missing = dict.fromkeys(load_result.missing_keys + [key for key, each in absent.items() if each.requires_grad])
-    return _IncompatibleKeys(
-        [key for key in missing if tensors.get(key, key) not in restored], load_result.unexpected_keys + unexpected
-    )
+        missing = [key for key in missing if key not in never_saved]
+    return _IncompatibleKeys(missing, load_result.unexpected_keys + unexpected)
