@@ -67,7 +67,7 @@ class DataProgress:
         # Why the loader is left as it is, and resumed by the step count alone.
         self._left_alone: str | None = "`get_resumed_dataloader` is overridden"
         if hook is None or not _seeks_itself(hook):
-            self._left_alone = find_problem(type(dataloader))
+            self._left_alone = find_problem(type(dataloader))  # type: ignore[arg-type]
             if type(dataloader).__name__ == "DataLoaderDispatcher":
                 self._left_alone = next(filter(None, gather_object([self._left_alone])), None)
         rank = args.process_index // replicas
