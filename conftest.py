@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 import sys
@@ -11,6 +12,11 @@ ROOT = Path(__file__).parent
 if "PYTEST_XDIST_WORKER" in os.environ:
     # The workers already fill the cores, and torch's threads would only wait for each other.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def pytest_collection_finish():
+    # Each `Trainer.train` collects garbage, which would go through all that has been imported.
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

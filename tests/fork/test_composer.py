@@ -1,7 +1,9 @@
 """The composer, on a small made-up package."""
 
+import ast
 import json
 import os
+import random
 import re
 import subprocess
 import sys
@@ -12,6 +14,7 @@ from composer import editable
 from composer.compose import compose
 from composer.errors import ComposeError, UpstreamChanged
 from composer.patches import exported_patches, load_patches, with_needs
+from composer.source import Source
 from composer.tree import package_files, write_package
 
 
@@ -286,3 +289,23 @@ def test_a_moved_module_is_the_same_module_and_is_not_exported(checkout):
     editable.install(checkout.root, checkout.upstream)
     assert start_import(checkout).communicate()[0] == f"{os.sep}\n"
     assert list(exported_patches(checkout.root)) == ["toast"]
+
+
+def test_the_tree_after_any_change_is_that_of_the_text():
+    method = "    @wraps\n    def f{}(self):\n        return (1,\n            2)\n\n"
+    members = "".join(method.format(number) for number in range(4))
+    text = f"import a\nimport b\n\n@c\nclass A:\n{members}x = 1\nclass B:\n{members}y = 2\nz = 3\n"
+    rng, source, changes = random.Random(0), Source(text), 0
+    while changes < 300:
+        start = rng.randrange(len(source.lines))
+        change = start, start + rng.choice([0, 0, 1, 2]), rng.choice(["", "n = 1", "@d", "def g():\n    pass"])
+        indent, trial = rng.choice([0, 4, 8]), Source(source.text)
+        try:
+            trial.replace_lines(*change, indent)
+        except ComposeError:
+            continue
+        source.replace_lines(*change, indent)
+        assert ast.dump(source.tree, include_attributes=True) == ast.dump(
+            ast.parse(source.text), include_attributes=True
+        )
+        changes += 1

@@ -17,7 +17,8 @@ CASES = {
     **{name: (lambda: Rows(ragged=True), {"train_sampling_strategy": name}) for name in STRATEGIES},
     "unseedable": (Rows, {"accelerator_config": {"use_seedable_sampler": False}}),
     "persistent": (lambda: Rows(ragged=True), {"train_sampling_strategy": "group_by_length", **PERSISTENT}),
-    "stateful": (StatefulStream, {"gradient_accumulation_steps": 3}),
+    # Whole batches, since stock gives a short one a full weight.
+    "stateful": (lambda: StatefulStream(24), {"gradient_accumulation_steps": 3}),
     "stream": (lambda: tabled(3, 7).shuffle(seed=0, buffer_size=8), {}),
     "stream_in_workers": (lambda: generated(4, 6).map(add_one).shuffle(seed=0, buffer_size=8), PERSISTENT),
 }

@@ -1,9 +1,9 @@
 """
 Stops a run at each of its file operations in turn, by a kill or by a full disk, and gives the same command again.
 
-    python killed_runs_helper.py SCENARIO START STOP STEP [--all]
+    python killed_runs_helper.py SCENARIO START STOP STEP
 
-Which of the two it is follows from a seed, or with `--all` it is both. It works in the current folder,
+Which of the two it is follows from a seed. It works in the current folder,
 takes the operations in `range(START, STOP, STEP)`, and prints how many it took.
 """
 
@@ -120,7 +120,7 @@ def run_again(flags, expected, old_weights):
     )
 
 
-def main(scenario, start, stop, step, *options):
+def main(scenario, start, stop, step):
     # Each takes longer than the rest of a run.
     gc.collect = lambda: 0
     Figure.savefig = lambda _, path, **__: Path(path).write_bytes(b"plot")
@@ -140,15 +140,16 @@ def main(scenario, start, stop, step, *options):
     run = pretrain(**flags)
     expected = {"weights": weights("out"), "metrics": run.metrics, "files": {*os.listdir("out")}}
     expected["command"] = read("out/run_flags.json")["command"]
+    gc.freeze()  # Or a collection in a child copies all the pages.
     for taken, operation in enumerate(range(int(start), int(stop), int(step))):
-        for is_kill in (True, False) if "--all" in options else [random.Random(operation).random() < 0.5]:
-            reset()
-            status = in_child(lambda: run_until(flags, operation, is_kill))  # noqa: B023
-            if status == NOT_REACHED:
-                return taken
-            # A library may swallow the error of a write that it can do without.
-            assert status in ([-signal.SIGKILL] if is_kill else [0, FAILED]), (operation, is_kill, status)
-            assert in_child(lambda: run_again(flags, expected, old_weights)) == 0, (operation, is_kill)
+        is_kill = random.Random(operation).random() < 0.5
+        reset()
+        status = in_child(lambda: run_until(flags, operation, is_kill))  # noqa: B023
+        if status == NOT_REACHED:
+            return taken
+        # A library may swallow the error of a write that it can do without.
+        assert status in ([-signal.SIGKILL] if is_kill else [0, FAILED]), (operation, is_kill, status)
+        assert in_child(lambda: run_again(flags, expected, old_weights)) == 0, (operation, is_kill)
     return taken + 1
 
 

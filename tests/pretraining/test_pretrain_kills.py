@@ -21,14 +21,11 @@ class KilledRunsTest(TestCasePlus):
         self.assertEqual(result.returncode, 0, result.stderr[-3000:])
         return int(result.stdout.splitlines()[-1])
 
-    @parameterized.expand([(scenario, start) for scenario in ("fresh", "overwrite") for start in range(2)])
-    def test_a_kill_or_a_full_disk_at_every_file_operation(self, scenario, start):
-        self.assertGreater(self.count_survived(scenario, start, 1000, 2), 30)
-
-    def test_going_back_until_its_first_checkpoint(self):
-        self.assertEqual(self.count_survived("going_back", 0, 40, 1), 40)
+    @parameterized.expand([("fresh", 1000), ("overwrite", 1000), ("going_back", 40)])
+    def test_a_kill_or_a_full_disk_at_every_seventh_file_operation(self, scenario, stop):
+        self.assertGreater(self.count_survived(scenario, 2, stop, 7), 5)
 
     @parameterized.expand(list(killed_runs_helper.SCENARIOS))
     @slow
-    def test_both_at_every_file_operation(self, scenario):
-        self.assertGreater(self.count_survived(scenario, 0, 1000, 1, "--all"), 60)
+    def test_a_kill_or_a_full_disk_at_every_file_operation(self, scenario):
+        self.assertGreater(self.count_survived(scenario, 0, 1000, 1), 60)

@@ -71,10 +71,10 @@ def without(part):
 
 @contextmanager
 def warnings_said():
-    """What transformers logs as a warning, and what any library warns of keys."""
+    """What Trainer logs as a warning, but for changed settings, and what any library warns of keys."""
     said = []
     handler = logging.Handler(logging.WARNING)
-    handler.addFilter(lambda record: "trainer" in record.name)
+    handler.addFilter(lambda record: "trainer" in record.name and not record.name.endswith(".changes"))
     handler.emit = lambda record: said.append(record.getMessage())
     transformers.logging.add_handler(handler)
     try:

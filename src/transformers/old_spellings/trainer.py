@@ -146,12 +146,9 @@ def _without_new_parameters(method: Method, name: str, current: Method) -> Metho
         if not is_cut and not kwargs.keys() & lacking:
             return method(self, *args, **kwargs)
         warn_once(advice)
-        if name == "compute_loss":
-            if "return_outputs" in lacking and kwargs.get("return_outputs"):
-                # In the releases without that parameter, evaluation took the model's own loss.
-                return current(self, *args, **kwargs)
-            if "num_items_in_batch" in lacking and self.loss_is_scaled_for_ga is None:
-                self.loss_is_scaled_for_ga = False
+        if "return_outputs" in lacking and kwargs.get("return_outputs"):
+            # In the releases without that parameter, evaluation took the model's own loss.
+            return current(self, *args, **kwargs)
         kept = {key: value for key, value in kwargs.items() if key not in lacking}
         return method(self, *(args[:count] if is_cut else args), **kept)
 
