@@ -54,6 +54,12 @@ class ResumeTest(PretrainCase):
         self.assert_unbroken(run, [3, 4, 5, 6])
         self.assertEqual(read("out/run_flags.json")["flags"], flags)
 
+    def test_the_ordinary_step_resumes_to_the_same_bits(self):
+        flags = {"fast_training": False, "config_overrides": "d_model=32"}
+        self.train(**flags, output_dir="ordinary")
+        self.train(**flags, kill_at=4)
+        self.assertTrue(weights(self.train(**flags).output_dir) == weights("ordinary"))
+
     def test_a_recorded_plan_outlives_a_change_of_the_defaults(self):
         self.train(kill_at=4)
         with unittest.mock.patch.dict("transformers.pretraining.recipes.RECIPES", muon={"learning_rate": 1.0}):

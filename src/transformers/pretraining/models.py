@@ -125,14 +125,15 @@ class ModelBuilder:
         """The model that a run begins with."""
         if source := self.args.model_name_or_path:
             loader = self.own_class or AutoModelForSeq2SeqLM
-            return loader.from_pretrained(source, config=config, dtype=torch.float32, **self.hub, **self._trust)
+            model = loader.from_pretrained(source, config=config, dtype=torch.float32, **self.hub, **self._trust)
+            return _with_decoder_cache(model)
         config.vocab_size, config.eos_token_id = len(tokenizer), tokenizer.eos_token_id
         config.pad_token_id = config.decoder_start_token_id = tokenizer.pad_token_id
-        return self._from_config(config)
+        return _with_decoder_cache(self._from_config(config))
 
     def rebuild(self, config: PreTrainedConfig, folder: str) -> Any:
         """The model that is saved in `folder`, without its weights yet."""
-        model = self._from_config(config)
+        model = _with_decoder_cache(self._from_config(config))
         if Path(folder, GENERATION_CONFIG_NAME).is_file():
             model.generation_config = GenerationConfig.from_pretrained(folder)
         return model
@@ -141,6 +142,17 @@ class ModelBuilder:
         """The model in `folder` or on the Hub, for use."""
         loader = self.own_class or AutoModelForSeq2SeqLM
         return loader.from_pretrained(folder, config=self._load_config(folder), **self.hub, **self._trust)
+
+
+def _with_decoder_cache(model: Any) -> Any:
+    """
+    A decoder keeps its own copy of `use_cache`, which changes how its attention rounds. Trainer saves `False` into each
+    checkpoint, so without this a resumed run would not end on the unbroken run's bits.
+    """
+    for part in model.children():
+        if getattr(getattr(part, "config", None), "is_decoder", False):
+            part.config.use_cache = True
+    return model
 
 
 def fit_to_tokenizer(model: Any, tokenizer: PreTrainedTokenizerBase) -> None:
