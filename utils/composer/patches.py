@@ -29,6 +29,9 @@ class Patch:
     odds: str = ""
     needs: list[str] = field(default_factory=list)
     requires: list[str] = field(default_factory=list)
+    threads: list[int] = field(default_factory=list)
+    tests_in: str = ""
+    contradicts: list[dict[str, str]] = field(default_factory=list)
     autodoc: dict[str, list[str]] = field(default_factory=dict)
     moved: dict[str, str] = field(default_factory=dict)
     edit: list[dict[str, Any]] = field(default_factory=list)
