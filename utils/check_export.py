@@ -18,8 +18,9 @@ from exporter import pages
 from exporter.branch import export
 from exporter.commands import ExportError, git
 from exporter.inspection import inspect
-from exporter.layout import follow_examples, patch_tests
-from exporter.releases import fetch_release, make_clone, python_environment
+from exporter.layout import patch_tests
+from exporter.releases import fetch_release, make_checkout, make_clone, python_environment
+from exporter.sizes import Size, excess, measure
 
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -44,11 +45,12 @@ def _run_tests(clone: Path, scripts: Mapping[str, str], *arguments: str) -> dict
     }
 
 
-def _run_patch(patch: Patch, clone: Path) -> Iterator[str]:
-    reproducer = {"reproducer": follow_examples(patch.reproducer)}
+def _run_patch(patch: Patch, root: Path, clone: Path) -> Iterator[str]:
+    reproducer = {"reproducer": patch.reproducer}
+    tests = patch_tests(patch, root)
     texts = {Path(path).stem: (clone / path).read_text("utf-8") for path in filter(pages.is_page, patch.files)}
     scripts = reproducer | {f"page_{name}": pages.snippets(text) for name, text in texts.items()}
-    errors = _run_tests(clone, scripts, *patch_tests(patch))
+    errors = _run_tests(clone, scripts, *tests)
     yield from (f"{name} fails: {error}" for name, error in errors.items() if error)
     if len(errors) == len(scripts):
         yield "all its tests are skipped"
@@ -57,26 +59,28 @@ def _run_patch(patch: Patch, clone: Path) -> Iterator[str]:
         edited = {PACKAGE + edit["file"] for edit in patch.edit if "file" in edit}
         git(clone, "clean", "--force", "-d")
         git(clone, "restore", "--source=HEAD~", *edited)
-        errors = _run_tests(clone, reproducer, "--maxfail=2", *patch_tests(patch))
+        errors = _run_tests(clone, reproducer, "--maxfail=2", *tests)
         if not errors.pop("test_reproducer", ""):
             yield "its reproducer raises nothing without the fix"
         if not set(errors.values()) - {"", "collection failure"}:
             yield "none of its tests runs and fails without the fix"
 
 
-def prove(feature: str, root: Path, clone: Path, run: bool = True) -> list[str]:
-    """The faults of one patch's export into `clone`, from `make_clone`, which is reset afterwards."""
+def prove(feature: str, root: Path, clone: Path, run: bool = True) -> tuple[Size | None, list[str]]:
+    """The size and the faults of one patch's export into the scratch repository `clone`, which is reset afterwards."""
     faults: list[str] = []
+    size = None
     try:
         exported = export(feature, root, clone)
-        faults += inspect(exported, exported_patches(root), clone)
-        faults += _run_patch(exported[-1], clone) if run else []
+        size = measure(clone, len(exported))
+        faults += [*excess(exported[-1], size), *inspect(exported, exported_patches(root), root, clone)]
+        faults += _run_patch(exported[-1], root, clone) if run else []
     except (ComposeError, ExportError) as error:
         faults.append(str(error))
     git(clone, "switch", "--discard-changes", "main")
     git(clone, "clean", "--force", "-d")
     git(clone, "update-ref", "-d", f"refs/heads/{feature}")
-    return faults
+    return size, faults
 
 
 def main() -> None:
@@ -84,18 +88,26 @@ def main() -> None:
     parser.add_argument("features", nargs="*", metavar="FEATURE", help="the patches to prove (default: all)")
     parser.add_argument("--quick", action="store_true", help="export and inspect the branches, but run nothing")
     parser.add_argument("--release", default=pinned_version(ROOT), help="the version to export to (default: the pin)")
+    parser.add_argument("--clone", type=Path, help="a clone of transformers, whose test files and docs are then used")
     args = parser.parse_args()
     failed = False
     with tempfile.TemporaryDirectory() as folder:
         try:
             patches = exported_patches(ROOT)
             with_needs(args.features, patches)
-            clone = make_clone(fetch_release(args.release, ROOT), patches.values(), Path(folder))
+            release, clone = fetch_release(args.release, ROOT), Path(folder)
+            if args.clone:
+                make_checkout(release, args.clone, clone)
+            else:
+                make_clone(release, patches.values(), clone)
         except (ComposeError, ExportError) as error:
             sys.exit(str(error))
         for feature in args.features or sorted(patches):
-            faults = prove(feature, ROOT, clone, run=not args.quick)
-            print("\n  ".join([f"{feature}: {'FAILED' if faults else 'ok'}", *faults]), flush=True)
+            size, faults = prove(feature, ROOT, clone, run=not args.quick)
+            print(
+                "\n  ".join([f"{feature}: {'FAILED' if faults else 'ok'} ({size or 'no branch'})", *faults]),
+                flush=True,
+            )
             failed |= bool(faults)
     sys.exit(failed)
 

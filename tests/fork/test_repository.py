@@ -8,7 +8,7 @@ from pathlib import Path
 
 import check_types
 from composer.patches import PACKAGE, load_patches
-from exporter.inspection import imported_names, module_name
+from exporter.imports import imported_names, module_name
 
 
 ROOT = Path(__file__).parents[2]

@@ -2,32 +2,16 @@
 
 import ast
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 from .errors import ComposeError, UpstreamChanged
+from .nearest import nearest_definition, nearest_statement
+from .syntax import DEFINITIONS, header, quote, statements
 
 
-DEFINITIONS = (ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
 Node = TypeVar("Node", bound=ast.stmt | ast.expr)
 Selector = Mapping[str, Any]
-
-
-def statements(node: ast.AST, enter_definitions: bool = True) -> Iterator[ast.stmt]:
-    """The statements inside `node`, at any depth."""
-    for child in ast.iter_child_nodes(node):
-        if isinstance(child, ast.stmt):
-            yield child
-        if not isinstance(child, ast.expr) and (enter_definitions or not isinstance(child, DEFINITIONS)):
-            yield from statements(child, enter_definitions)
-
-
-def header(node: ast.AST) -> Iterator[ast.AST]:
-    """The nodes of a statement, without the statements nested in it."""
-    for child in ast.iter_child_nodes(node):
-        if not isinstance(child, ast.stmt):
-            yield child
-            yield from header(child)
 
 
 def is_named(node: ast.AST, name: str) -> bool:
@@ -67,7 +51,7 @@ def _matches(statement: ast.stmt, selector: Selector) -> bool:
 
 def only(found: Sequence[Node], what: str) -> Node:
     if len(found) != 1:
-        listed = "".join(f"\n  line {node.lineno}: {ast.unparse(node).splitlines()[0][:100]}" for node in found)
+        listed = "".join(f"\n  {quote(node)}" for node in found)
         raise ComposeError(f"expected one match for {what}, found {len(found)}{listed}")
     return found[0]
 
@@ -79,10 +63,15 @@ def find(module: ast.Module, symbol: str, at: Selector | Sequence[Selector] = ()
         inside = statements(node, enter_definitions=False)
         named = [child for child in inside if isinstance(child, DEFINITIONS) and child.name == name]
         real = [child for child in named if not any(is_named(each, "overload") for each in child.decorator_list)]
+        if not real:
+            raise ComposeError(f"expected one match for {symbol!r}, found 0{nearest_definition(module, symbol)}")
         node = only(real, repr(symbol))
     for selector in [at] if isinstance(at, Mapping) else at:
         found = [child for child in statements(node) if _matches(child, selector)]
-        node = only(found, f"{dict(selector)} in {symbol!r}")
+        what = f"{dict(selector)} in {symbol!r}"
+        if not found:
+            raise ComposeError(f"expected one match for {what}, found 0{nearest_statement(module, node, selector)}")
+        node = only(found, what)
     return node
 
 
@@ -96,13 +85,13 @@ def _canonical(value: object) -> object:
     return value
 
 
-def check_hash(node: ast.AST, recorded: str | None, what: str) -> None:
+def check_hash(node: ast.stmt | ast.expr | ast.keyword, recorded: str | None, what: str) -> None:
     """Stops unless `node` is the code whose hash an edit recorded. Comments and layout do not count."""
     actual = hashlib.sha256(repr(_canonical(node)).encode()).hexdigest()[:12]
     if recorded is None:
         raise ComposeError(f'it replaces {what}, so it must record that code\'s hash, "{actual}"')
     if recorded != actual:
         raise UpstreamChanged(
-            f"{what} has changed, in this release or through another patch. "
+            f"{what} has changed, in this release or through another patch. It is now:\n  {quote(node)}\n"
             f'Check that the replacement is still right, then record the hash "{actual}"'
         )

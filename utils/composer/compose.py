@@ -5,6 +5,7 @@ from pathlib import Path
 
 from .edits import KINDS, check_keys
 from .errors import ComposeError
+from .nearest import nearest_file
 from .patches import PACKAGE, Patch
 from .source import Source
 
@@ -55,6 +56,8 @@ def compose_in_steps(patches: Iterable[Patch], root: Path, upstream: Path) -> It
             try:
                 check_keys(edit)
                 if file not in edited:
+                    if not (upstream / file).is_file():
+                        raise ComposeError(f"there is no such file.{nearest_file(upstream, file)}")
                     edited[file] = Source((upstream / file).read_text("utf-8"))
                 KINDS[edit["kind"]][0](edited[file], edit, root / PACKAGE)
             except (ComposeError, FileNotFoundError) as error:

@@ -1,14 +1,17 @@
 """The kinds of edit. `patches/README.md` describes their keys."""
 
 import ast
+import re
 import textwrap
 from collections.abc import Callable, Iterator, Mapping
+from difflib import get_close_matches
 from pathlib import Path, PurePosixPath
 from typing import Any, TypeGuard
 
-from .addresses import DEFINITIONS, calls, check_hash, find, is_named, only
+from .addresses import calls, check_hash, find, is_named, only
 from .errors import ComposeError
 from .source import Source
+from .syntax import DEFINITIONS
 
 
 Edit = Mapping[str, Any]
@@ -136,6 +139,27 @@ def keyword(source: Source, edit: Edit, package: Path) -> None:
         source.replace_expression(call, f"{source.expression(call.func)}({argument})")
 
 
+def document(source: Source, edit: Edit, package: Path) -> None:
+    target = _target(source, edit)
+    start, end = source.span(target.body[0]) if ast.get_docstring(target) else (0, 0)
+    entries: dict[str, tuple[int, int]] = {}
+    for number in range(start, end):
+        if entry := re.match(r"( +)(\w+) \(", source.lines[number]):
+            entries.setdefault(entry[2], (number, len(entry[1])))
+    name = edit["name"] if edit["name"] in entries else edit.get("after", edit["name"])
+    if name not in entries:
+        nearest = "".join(f" The nearest is {each}." for each in get_close_matches(name, entries, 1, 0))
+        raise ComposeError(f"the docstring of {edit['in']} has no entry {name}; name another in `after`.{nearest}")
+    first, indent = entries[name]
+    last = first
+    for number in range(first + 1, end):
+        if source.lines[number][: indent + 1].strip():
+            break
+        if source.lines[number].strip():
+            last = number
+    source.replace_lines(first if name == edit["name"] else last + 1, last + 1, _code(edit), indent)
+
+
 def _member_name(node: ast.stmt) -> str | None:
     if isinstance(node, ast.Assign | ast.AnnAssign):
         return ast.unparse(node.targets[0] if isinstance(node, ast.Assign) else node.target)
@@ -177,6 +201,7 @@ KINDS: dict[str, tuple[Callable[[Source, Edit, Path], None], str, str]] = {
     "insert": (insert, "file in where code", "at"),
     "replace": (replace, "file in code", "at part hash"),
     "keyword": (keyword, "file in name code", "at hash"),
+    "document": (document, "file in name code", "after"),
     "splice": (splice, "file from", "replaces"),
 }
 

@@ -30,6 +30,7 @@ class Patch:
     needs: list[str] = field(default_factory=list)
     requires: list[str] = field(default_factory=list)
     threads: list[int] = field(default_factory=list)
+    series: str = ""
     tests_in: str = ""
     contradicts: list[dict[str, str]] = field(default_factory=list)
     autodoc: dict[str, list[str]] = field(default_factory=dict)

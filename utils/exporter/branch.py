@@ -11,7 +11,7 @@ from pathlib import Path
 from composer.patches import PACKAGE, Patch, exported_patches, with_needs
 
 from .commands import ExportError, git, run
-from .layout import destination, lay_out
+from .layout import lay_out
 
 
 def ruff(checkout: Path, *arguments: str, stdin: bytes = b"") -> str:
@@ -57,7 +57,11 @@ def _check_checkout(checkout: Path, branch: str, features: list[str]) -> None:
 
 
 def _message(patch: Patch) -> bytes:
-    paragraphs = [textwrap.fill(each, 72, break_on_hyphens=False) for each in patch.why.strip().split("\n\n")]
+    changed = [f"Changes {entry['test'].partition('::')[2]}. {entry['reason']}" for entry in patch.contradicts]
+    paragraphs = [
+        textwrap.fill(each, 72, break_long_words=False, break_on_hyphens=False)
+        for each in [*patch.why.strip().split("\n\n"), *changed]
+    ]
     return "\n\n".join([patch.title, *paragraphs]).encode() + b"\n"
 
 
@@ -67,7 +71,7 @@ def export(feature: str, root: Path, checkout: Path) -> list[Patch]:
     patches = with_needs([feature], known)
     _check_checkout(checkout, feature, list(known))
     commit = git(checkout, "rev-parse", "HEAD")
-    executable = {destination(path) for patch in patches for path in patch.files if _is_executable(root / path)}
+    executable = {path for patch in patches for path in patch.files if _is_executable(root / path)}
     with tempfile.TemporaryDirectory() as folder:
         index = str(Path(folder, "index"))
         git(checkout, "read-tree", commit, GIT_INDEX_FILE=index)

@@ -1,38 +1,20 @@
 """Finds what is wrong with an exported branch without running any of it."""
 
-import ast
+import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from importlib.util import resolve_name
 from pathlib import Path
 
 from composer.patches import Patch
 
 from . import pages
 from .branch import ruff
-from .commands import ExportError, git
+from .commands import git
+from .imports import imported_names, module_name
 from .layout import patch_tests
 
 
-TRACE = re.compile(r"composer|\.composed|_splice\b|\bpatches/|run_stock|stock_env|tests[./]fork|\bbenchmark/|\+fork")
-
-
-def module_name(path: str) -> str:
-    """The dotted name under which the file at `path` in a checkout is imported."""
-    return path.removeprefix("src/").removesuffix(".py").removesuffix("/__init__").replace("/", ".")
-
-
-def imported_names(code: str, path: str) -> set[str]:
-    """The full dotted name of each module and member that `code`, the file at `path`, imports."""
-    package = module_name(path.rpartition("/")[0])
-    names = set()
-    for node in ast.walk(ast.parse(code)):
-        if isinstance(node, ast.Import):
-            names |= {alias.name for alias in node.names}
-        elif isinstance(node, ast.ImportFrom):
-            module = resolve_name("." * node.level + (node.module or ""), package)
-            names |= {module, *(f"{module}.{alias.name}" for alias in node.names)}
-    return names
+TRACE = re.compile(r"composer|\.composed|_splice\b|\bpatches/|run_stock|stock_env|tests[./]fork|\+fork")
 
 
 def _provided(patch: Patch) -> set[str]:
@@ -40,26 +22,33 @@ def _provided(patch: Patch) -> set[str]:
     return modules | {f"transformers.{name}" for edit in patch.edit for name in edit.get("names", [])}
 
 
-def inspect(exported: Sequence[Patch], known: Mapping[str, Patch], checkout: Path) -> Iterator[str]:
+def _lint(checkout: Path, modules: list[str]) -> Iterator[str]:
+    """What ruff finds in the lines that the last commit adds. A clone's tests may not meet a newer release's rules."""
+    for found in json.loads(ruff(checkout, "check", "--exit-zero", "--output-format=json", *modules)):
+        path, row = found["filename"], found["location"]["row"]
+        hunks = re.findall(r"^@@ \S+ \+(\d+),?(\d*)", git(checkout, "diff", "--unified=0", "HEAD~", "--", path), re.M)
+        if any(0 <= row - int(start) < int(count or 1) for start, count in hunks):
+            yield f"upstream's ruff settings refuse {Path(path).name}:{row}: {found['code']} {found['message']}"
+
+
+def inspect(exported: Sequence[Patch], known: Mapping[str, Patch], root: Path, checkout: Path) -> Iterator[str]:
     """The faults of the last of the `exported` patches, whose branch is checked out."""
     patch = exported[-1]
-    if not patch_tests(patch):
-        yield "it lists no test file"
+    if not patch_tests(patch, root):
+        yield "it exports no test"
+    if patch.kind == "fix" and any(map(pages.is_page, patch.files)):
+        yield "a fix gets no page of its own"
     if git(checkout, "status", "--short"):
         yield "the export left uncommitted files"
     changed = git(checkout, "diff", "--name-only", "HEAD~").splitlines()
-    modules = [path for path in changed if path.endswith(".py")]
-    try:
-        ruff(checkout, "check", "--output-format=concise", *modules)
-    except ExportError as error:
-        yield "upstream's ruff settings refuse it:\n" + str(error).partition("\n")[2]
-    for line in git(checkout, "show", "--unified=0", "--format=%B").splitlines():
-        if not line.startswith(("-", "@@")) and TRACE.search(line):
+    yield from _lint(checkout, [path for path in changed if path.endswith(".py")])
+    for line in [*git(checkout, "show", "--unified=0", "--format=%B").splitlines(), *patch.reproducer.splitlines()]:
+        if not line.startswith(("-", "@@")) and (TRACE.search(line) or pages.OURS.search(line)):
             yield f"a trace of the fork: {line}"
 
     code = {"the reproducer": patch.reproducer}
     for path in changed:
-        if path.endswith(".py") or pages.is_page(path):
+        if path.endswith(".py") or (pages.is_page(path) and any(path in each.files for each in exported)):
             text = (checkout / path).read_text("utf-8")
             code[path] = pages.snippets(text) if pages.is_page(path) else text
     present = {name for each in exported for name in _provided(each)}

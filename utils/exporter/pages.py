@@ -15,6 +15,7 @@ FENCE = r"^```(?s:.*?)^```$"
 LINK = re.compile(rf"{FENCE}|`[^`\n]*`|!?\[([^\[\]]*)\]\(([^()\s:#]*)(#[^()\s]*)?\)", re.MULTILINE)
 HEADING = re.compile(rf"{FENCE}|^#+ (.*)", re.MULTILINE)
 BENCHMARK = re.compile(r"\bbenchmark/")
+OURS = re.compile(r"\bstock\b|\b(the|this|our)\s+(fork|first\s+release)\b|\btests/fork|\bbenchmark/", re.IGNORECASE)
 
 
 def is_page(path: str) -> bool:
@@ -30,27 +31,46 @@ def snippets(text: str) -> str:
     return "\n".join(re.findall(r"^```python\n(.*?)^```$", text, re.MULTILINE | re.DOTALL))
 
 
-def split_measurements(text: str) -> tuple[str, str]:
-    """A page without what names our benchmarks, which upstream will not have, and those parts."""
+def _without_our_text(paragraph: str) -> str:
+    if not OURS.search(paragraph):
+        return paragraph
+    # A list loses single items, and a table single rows unless its columns are the comparison.
+    parts = re.split(r"^(?=- |\| )", paragraph.rstrip("\n") + "\n", flags=re.MULTILINE)
+    head = 2 if paragraph.startswith("|") else 1
+    rest = [part for part in parts[head:] if not OURS.search(part)]
+    if not rest or OURS.search("".join(parts[:head])) or "```" in paragraph:
+        return ""
+    return "".join(parts[:head] + rest) + "\n"
+
+
+def split_page(text: str) -> tuple[str, str]:
+    """
+    A page as upstream could have it, and the parts that name our benchmarks, which upstream will not have. Text that
+    speaks of the fork or of stock is in neither.
+    """
     starts = [0, *(match.start() for match in headings(text)[1:]), len(text)]
     kept: list[str] = []
     moved: list[str] = []
     for start, end in zip(starts, starts[1:]):
         section = text[start:end]
+        paragraphs = list(filter(None, re.findall(rf"(?:{FENCE}\n?|.+\n?)*\n*", section, re.MULTILINE)))
         # The introduction, and a section with a snippet, lose single paragraphs only.
-        by_paragraph = start == 0 or snippets(section)
-        for part in re.findall(rf"(?:{FENCE}\n?|.+\n?)*\n*", section, re.MULTILINE) if by_paragraph else [section]:
-            (moved if BENCHMARK.search(part) else kept).append(part)
+        if BENCHMARK.search(section) and start and not snippets(section):
+            moved.append(section)
+        elif not (start and OURS.search(paragraphs[0].partition("\n")[0])):
+            moved += filter(BENCHMARK.search, paragraphs)
+            left = list(filter(None, map(_without_our_text, paragraphs)))
+            kept += left if len(left) > 1 or len(paragraphs) == 1 or not start else []
     return "".join(kept).rstrip() + "\n", "".join(moved).strip()
 
 
-def mend_links(text: str, page: str, exported: Mapping[str, str], ours: Mapping[str, str]) -> str:
+def mend_links(text: str, page: str, exported: Mapping[str, str], ours: set[str]) -> str:
     """
     Leaves no relative link in `page` without its target.
 
     Args:
-        exported: The text of each exported file, by its path upstream.
-        ours: For each path in the fork, the path that it has or would have upstream.
+        exported: The text of each exported file, by its path.
+        ours: The paths of our files, exported or not.
     """
 
     def mend(link: re.Match[str]) -> str:
@@ -58,7 +78,7 @@ def mend_links(text: str, page: str, exported: Mapping[str, str], ours: Mapping[
         if label is None:
             return link[0]
         path = normpath(join(dirname(page), name)) if name else page
-        target = ours.get(path) or ours.get(f"{path}.md", "")
+        target = next((each for each in (path, f"{path}.md") if each in ours), "")
         if not target and path.startswith(DOCS):
             return link[0]  # One of upstream's pages.
         if target not in exported:

@@ -1,16 +1,18 @@
 """Fetches a release's source archive from PyPI, and makes a stand-in for a clone of upstream out of it."""
 
 import re
+import shutil
 import sys
 import tarfile
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
-from composer.patches import Patch
+from composer.patches import PACKAGE, Patch
 from filelock import FileLock
 
 from .commands import ExportError, git, run
+from .layout import is_section
 from .pages import DOCS, TOCTREE
 
 
@@ -55,11 +57,35 @@ def fetch_release(version: str, root: Path) -> Path:
 def make_clone(release: Path, patches: Iterable[Patch], clone: Path) -> Path:
     """Clones `release` into `clone`, and commits small stand-ins for the files that `patches` are exported into."""
     git(release, "clone", "--quiet", "--shared", ".", clone.resolve())
-    pages = {f"{DOCS}{page}.md": f"# {page}\n" for patch in patches for page in patch.autodoc}
-    for path, text in (STAND_INS | pages).items():
+    files = dict(STAND_INS)
+    for patch in patches:
+        files |= {f"{DOCS}{page}.md": f"# {page}\n" for page in patch.autodoc}
+        files |= dict.fromkeys(filter(is_section, patch.files), "# Examples\n")
+        if patch.tests_in and not (clone / patch.tests_in).exists():
+            files[patch.tests_in] = "import unittest\n\n\nCASE = unittest.TestCase\n"
+            folders = [folder for folder in Path(patch.tests_in).parents if folder.parts[:1] == ("tests",)]
+            files |= {f"{folder}/__init__.py": "" for folder in folders}
+    for path, text in files.items():
         (clone / path).parent.mkdir(parents=True, exist_ok=True)
         (clone / path).write_text(text, "utf-8")
     _commit_all(clone, "Add stand-ins")
+    return clone
+
+
+def make_checkout(release: Path, checkout: Path, clone: Path) -> Path:
+    """Makes `clone` a repository with the tests, docs and tools of upstream's `checkout` and the code of `release`."""
+    if not all((checkout / path).exists() for path in (".git", "tests/trainer", "utils/checkers.py")):
+        raise ExportError(f"{checkout} is not a full clone of transformers. Name the top folder of one.")
+    git(checkout, "clone", "--quiet", "--shared", "--no-checkout", ".", clone.resolve())
+    git(clone, "checkout", "--quiet", "-B", "main", git(checkout, "rev-parse", "HEAD"))
+    shutil.rmtree(clone / PACKAGE)
+    shutil.copytree(
+        release,
+        clone,
+        dirs_exist_ok=True,
+        ignore=shutil.ignore_patterns(".git", "__pycache__", "*-INFO", "*.egg-info"),
+    )
+    _commit_all(clone, f"Take the code of release {release.name}")
     return clone
 
 
