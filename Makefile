@@ -1,7 +1,7 @@
 PYTHON ?= python
 VERSION ?= latest
 
-.PHONY: style quality test test-export test-common check-upstream
+.PHONY: style quality test test-export test-upstream test-common check-upstream
 
 style:
 	$(PYTHON) -m ruff check --fix
@@ -15,9 +15,14 @@ quality:
 test:
 	$(PYTHON) -m pytest -n auto
 
-# Every patch alone on the release's source archive. FEATURES="a b" picks some.
+# Every patch alone on the release's source archive, or in the test files of CLONE. FEATURES="a b" picks some.
 test-export:
-	$(PYTHON) utils/check_export.py $(FEATURES)
+	$(PYTHON) utils/check_export.py $(if $(CLONE),--clone "$(CLONE)") $(FEATURES)
+
+# Upstream's own tests and checks, from a clone of it.
+test-upstream:
+	$(if $(CLONE),,$(error Name a clone of transformers: make test-upstream CLONE=path))
+	$(PYTHON) utils/judge_upstream.py "$(CLONE)" $(FEATURES)
 
 # All of upstream's common test mixins, on stock and on the fork.
 test-common:

@@ -34,6 +34,7 @@ DEVELOPMENT = [
     "ruff==0.14.10",
     "torchdata",
 ]
+UPSTREAM_TESTS = ["pytest-asyncio", "pytest-env", "pytest-order", "pytest-timeout", "timeout-decorator"]
 
 VERSION = pinned_version(ROOT)
 try:
@@ -47,7 +48,7 @@ PATCHES = load_patches(ROOT).values()
 
 
 def requirements() -> tuple[list[str], dict[str, list[str]]]:
-    """Upstream's requirements with ours, and its extras with `fork-dev`."""
+    """Upstream's requirements with ours, and its extras with `fork-dev` and `fork-upstream`."""
     from packaging.requirements import Requirement
 
     required = [*EXAMPLE_REQUIRES, *(name for patch in PATCHES for name in patch.requires)]
@@ -59,7 +60,8 @@ def requirements() -> tuple[list[str], dict[str, list[str]]]:
         else:
             required.append(line)
     required += [line for extra in REQUIRED_EXTRAS for line in extras[extra]]
-    return sorted(set(required)), {**extras, "fork-dev": DEVELOPMENT}
+    judging = [*DEVELOPMENT, *extras["quality"], *UPSTREAM_TESTS]
+    return sorted(set(required)), {**extras, "fork-dev": DEVELOPMENT, "fork-upstream": judging}
 
 
 class Compose(Command):

@@ -8,7 +8,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -24,6 +24,8 @@ from exporter.sizes import Size, excess, measure
 
 
 ROOT = Path(__file__).resolve().parents[1]
+# Yields the faults of a patch, given the fork's folder and a clone that is on its branch.
+Check = Callable[[Patch, Path, Path], Iterator[str]]
 # Scripts run as tests, so that one process imports torch for all of a patch's checks.
 SCRIPT_TEST = "\n\ndef test_{name}():\n    exec(compile({code!r}, {name!r}, 'exec'), {{'__name__': '__main__'}})\n"
 
@@ -45,7 +47,7 @@ def _run_tests(clone: Path, scripts: Mapping[str, str], *arguments: str) -> dict
     }
 
 
-def _run_patch(patch: Patch, root: Path, clone: Path) -> Iterator[str]:
+def run_patch(patch: Patch, root: Path, clone: Path) -> Iterator[str]:
     reproducer = {"reproducer": patch.reproducer}
     tests = patch_tests(patch, root)
     texts = {Path(path).stem: (clone / path).read_text("utf-8") for path in filter(pages.is_page, patch.files)}
@@ -66,7 +68,7 @@ def _run_patch(patch: Patch, root: Path, clone: Path) -> Iterator[str]:
             yield "none of its tests runs and fails without the fix"
 
 
-def prove(feature: str, root: Path, clone: Path, run: bool = True) -> tuple[Size | None, list[str]]:
+def prove(feature: str, root: Path, clone: Path, more: Check | None = run_patch) -> tuple[Size | None, list[str]]:
     """The size and the faults of one patch's export into the scratch repository `clone`, which is reset afterwards."""
     faults: list[str] = []
     size = None
@@ -74,7 +76,7 @@ def prove(feature: str, root: Path, clone: Path, run: bool = True) -> tuple[Size
         exported = export(feature, root, clone)
         size = measure(clone, len(exported))
         faults += [*excess(exported[-1], size), *inspect(exported, exported_patches(root), root, clone)]
-        faults += _run_patch(exported[-1], root, clone) if run else []
+        faults += more(exported[-1], root, clone) if more else []
     except (ComposeError, ExportError) as error:
         faults.append(str(error))
     git(clone, "switch", "--discard-changes", "main")
@@ -103,7 +105,7 @@ def main() -> None:
         except (ComposeError, ExportError) as error:
             sys.exit(str(error))
         for feature in args.features or sorted(patches):
-            size, faults = prove(feature, ROOT, clone, run=not args.quick)
+            size, faults = prove(feature, ROOT, clone, None if args.quick else run_patch)
             print(
                 "\n  ".join([f"{feature}: {'FAILED' if faults else 'ok'} ({size or 'no branch'})", *faults]),
                 flush=True,

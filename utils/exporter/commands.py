@@ -9,10 +9,15 @@ class ExportError(Exception):
     """A release cannot be had, or a patch cannot be exported to this checkout."""
 
 
-def run(*command: str | Path, cwd: Path | None = None, stdin: bytes = b"", **environment: str) -> str:
-    """Returns what the command printed, or raises `ExportError` with its complaint."""
+def run(
+    *command: str | Path, cwd: Path | None = None, stdin: bytes = b"", merge: bool = False, **environment: str
+) -> str:
+    """Returns what the command printed, with its errors if `merge`, or raises `ExportError` with its complaint."""
+    errors = subprocess.STDOUT if merge else subprocess.PIPE
     try:
-        result = subprocess.run(command, cwd=cwd, input=stdin, env=os.environ | environment, capture_output=True)
+        result = subprocess.run(
+            command, cwd=cwd, input=stdin, env=os.environ | environment, stdout=subprocess.PIPE, stderr=errors
+        )
     except OSError as error:
         raise ExportError(f"Cannot run {command[0]}: {error}") from None
     if result.returncode:
@@ -22,4 +27,4 @@ def run(*command: str | Path, cwd: Path | None = None, stdin: bytes = b"", **env
 
 
 def git(checkout: Path, *arguments: str | Path, stdin: bytes = b"", **environment: str) -> str:
-    return run("git", "-C", checkout, *arguments, cwd=None, stdin=stdin, **environment).strip()
+    return run("git", "-C", checkout, *arguments, cwd=None, stdin=stdin, merge=False, **environment).strip()

@@ -29,7 +29,7 @@ def latest_version() -> str:
     return re.findall(r"transformers \((.+)\)", run(*PIP, "index", "versions", "transformers"))[0]
 
 
-def _commit_all(repository: Path, message: str) -> None:
+def commit_all(repository: Path, message: str) -> None:
     for key, value in {"user.name": "Test", "user.email": "test@example.com", "commit.gpgSign": "false"}.items():
         git(repository, "config", key, value)
     git(repository, "add", "--all", "--force")
@@ -49,7 +49,7 @@ def fetch_release(version: str, root: Path) -> Path:
                 archive.extractall(scratch, filter="data")
             unpacked = Path(scratch, f"transformers-{version}")
             git(unpacked, "init", "--quiet", "--initial-branch=main")
-            _commit_all(unpacked, f"Release {version}")
+            commit_all(unpacked, f"Release {version}")
             unpacked.rename(release)
     return release
 
@@ -68,7 +68,7 @@ def make_clone(release: Path, patches: Iterable[Patch], clone: Path) -> Path:
     for path, text in files.items():
         (clone / path).parent.mkdir(parents=True, exist_ok=True)
         (clone / path).write_text(text, "utf-8")
-    _commit_all(clone, "Add stand-ins")
+    commit_all(clone, "Add stand-ins")
     return clone
 
 
@@ -85,7 +85,9 @@ def make_checkout(release: Path, checkout: Path, clone: Path) -> Path:
         dirs_exist_ok=True,
         ignore=shutil.ignore_patterns(".git", "__pycache__", "*-INFO", "*.egg-info"),
     )
-    _commit_all(clone, f"Take the code of release {release.name}")
+    with (clone / "conftest.py").open("ab") as conftest:
+        conftest.write(b"\n\n" + Path(__file__).with_name("removed_names.py").read_bytes())
+    commit_all(clone, f"Take the code of release {release.name}")
     return clone
 
 
