@@ -96,7 +96,7 @@ def main() -> None:
     parser.add_argument("features", nargs="*", metavar="FEATURE", help="the patches to judge (default: all)")
     parser.add_argument("--only", choices=["tests", "exports"], help="do one of the two parts")
     parser.add_argument("--jobs", type=int, default=min(os.cpu_count() or 1, 8), help="processes to run at once")
-    args = parser.parse_args()
+    args = parser.parse_intermixed_args()
     if args.jobs < 1:
         parser.error("--jobs must be 1 or more")
     if missing := [
