@@ -26,6 +26,16 @@ def _script(path: str, arguments: list[str]) -> None:
     runpy.run_path(path, run_name="__main__")
 
 
+def _import_all() -> None:
+    # The collector would scan what is imported again and again, and none of it is garbage.
+    gc.disable()
+    try:
+        exec("from transformers import *", {})
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def _checkers(changed: list[str]) -> Iterator[tuple[str, Callable[[], Any]]]:
     registry = runpy.run_path("utils/checkers.py")
     for name, (_, script, arguments, _) in sorted(registry["CHECKERS"].items(), key=lambda item: item[0] != "imports"):
@@ -35,11 +45,14 @@ def _checkers(changed: list[str]) -> Iterator[tuple[str, Callable[[], Any]]]:
         ):
             continue
         if name == "imports":
-            yield name, partial(exec, "from transformers import *", {})
+            yield name, _import_all
         elif name == "modeling_structure":
             # With the linter's own rules: a clone's copy of them suits only the version that the clone pins.
             command = ["mlinter", "--changed-only", "--base-ref=main", "--no-progress", "--no-cache"]
             yield "mlinter", partial(subprocess.run, command, check=True)
+        elif name == "modular_conversion":
+            # Each of its workers holds the syntax trees of many models.
+            yield name, partial(subprocess.run, [sys.executable, f"utils/{script}", "--num_workers=1"], check=True)
         elif name == "repo":
             # It stops at the first of its parts that fails, which would hide the others.
             parts = runpy.run_path(f"utils/{script}")["check_repo_quality"]
@@ -53,7 +66,6 @@ def _checkers(changed: list[str]) -> Iterator[tuple[str, Callable[[], Any]]]:
 
 
 def main() -> None:
-    gc.disable()
     sys.path[0] = "utils"
     for name, check in _checkers(sys.argv[1:]):
         passed = False
