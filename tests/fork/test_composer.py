@@ -194,6 +194,79 @@ def test_export_serves_both_run_time_and_type_checkers(checkout):
         assert f"    from .{module} import {name} as {name}\n" in text
 
 
+def test_exports_keep_upstreams_order(checkout):
+    exports = [("zoo", ["feed", "Ox", "AGE"], False), ("kitchen", ["Grill"], False), ("attic", ["Box"], False)]
+    exports += [("well", ["Pump"], True), ("barn", ["Hay"], True), ("tools", ["Axe"], True)]
+    checkout.patch(*({"kind": "export", "module": m, "names": names, "torch": torch} for m, names, torch in exports))
+    namespace = {}
+    exec(checkout.compose()["__init__.py"], namespace)
+    assert list(namespace["_import_structure"].items()) == [
+        ("attic", ["Box"]),
+        ("kitchen", ["Grill", "Oven"]),
+        ("yard", []),
+        ("zoo", ["AGE", "Ox", "feed"]),
+        ("barn", ["Hay"]),
+        ("tools", ["Axe", "Seq2SeqTrainer"]),
+        ("well", ["Pump"]),
+    ]
+
+
+DOCUMENTED = '''\
+class Oven:
+    """
+    Args:
+        heat (`int`):
+            How hot.
+
+            In degrees.
+        door (`bool`):
+            Open.
+
+    It bakes.
+    """
+'''
+
+
+@pytest.mark.parametrize(
+    "keys, old, new",
+    [
+        ({"name": "fan", "after": "heat"}, "        door (", "        fan (`int`):\n            New.\n        door ("),
+        ({"name": "fan", "after": "door"}, "Open.\n", "Open.\n        fan (`int`):\n            New.\n"),
+        ({"name": "heat"}, "How hot.\n\n            In degrees.", "New."),
+    ],
+)
+def test_document_adds_or_replaces_one_entry(checkout, keys, old, new):
+    checkout.write(checkout.upstream / "kitchen.py", DOCUMENTED)
+    code = f"{keys['name']} (`int`):\n    New."
+    checkout.patch({"kind": "document", "file": "kitchen.py", "in": "Oven", "code": code, **keys})
+    assert checkout.compose()["kitchen.py"] == DOCUMENTED.replace(old, new)
+
+
+@pytest.mark.parametrize(
+    "old, new, candidate",
+    [
+        ("self.warm(log)", "self.warm_up(log)", "self.warm_up(log)"),
+        ("def bake(", "def bake_all(", "Oven.bake_all"),
+        ("class Oven", "class Stove", "Stove.bake"),
+        ("        self.warm(log)", "    def start(self, log):\n        self.warm(log)", "Oven.start"),
+    ],
+)
+def test_a_moved_anchor_shows_the_nearest_candidate(checkout, old, new, candidate):
+    checkout.write(checkout.upstream / "kitchen.py", KITCHEN.replace(old, new))
+    checkout.patch({"kind": "insert", **BAKE, "at": {"calls": "warm"}, "where": "after", "code": "pass"})
+    with pytest.raises(ComposeError) as error:
+        checkout.compose()
+    assert [part for part in ("patches/toast.toml", "kitchen.py", candidate) if part not in str(error.value)] == []
+
+
+def test_a_moved_file_shows_the_nearest_one(checkout):
+    checkout.write(checkout.upstream / "house/kitchen.py", KITCHEN)
+    (checkout.upstream / "kitchen.py").unlink()
+    checkout.patch({"kind": "insert", **BAKE, "where": "end", "code": "pass"})
+    with pytest.raises(ComposeError, match="house/kitchen.py"):
+        checkout.compose()
+
+
 @pytest.mark.parametrize(
     "edit, message",
     [

@@ -1,6 +1,7 @@
 """The kinds of edit. `patches/README.md` describes their keys."""
 
 import ast
+import json
 import re
 import textwrap
 from collections.abc import Callable, Iterator, Mapping
@@ -64,24 +65,37 @@ def add_import(source: Source, edit: Edit, package: Path) -> None:
     _add_imports(source, Source(_code(edit)).tree.body, edit["file"])
 
 
+def _listed(names: list[str]) -> str:
+    """In upstream's order: constants, classes, functions."""
+    order = sorted(names, key=lambda name: (not name.isupper(), not name[0].isupper(), name.lower().replace("_", "")))
+    return json.dumps(order)
+
+
+def _lazy_entries(source: Source, torch: bool) -> list[tuple[str, Any, Any]]:
+    """For each module in one part of the lazy import table: its name, the node that begins its entry, and its list."""
+    if torch:
+        anchor = find(source.tree, "", {"assigns": "_import_structure", "reads": "Seq2SeqTrainer"})
+        blocks = (getattr(node, part, []) for node in source.tree.body for part in ("body", "orelse"))
+        rows: Any = [row for row in next(block for block in blocks if anchor in block) if isinstance(row, ast.Assign)]
+        return [(ast.literal_eval(row.targets[0].slice), row, row.value) for row in rows]
+    tables = [node for node in source.tree.body if isinstance(node, ast.Assign)]
+    table: Any = only([node for node in tables if is_named(node.targets[0], "_import_structure")], "the export table")
+    return [(key.value, key, value) for key, value in zip(table.value.keys, table.value.values)]
+
+
 def export(source: Source, edit: Edit, package: Path) -> None:
     module, names = edit["module"], edit["names"]
-    listed = ", ".join(f'"{name}"' for name in names)
-    if edit.get("torch"):
-        anchor = find(source.tree, "", {"assigns": "_import_structure", "reads": "Seq2SeqTrainer"})
-    else:
-        tables = [node for node in source.tree.body if isinstance(node, ast.Assign)]
-        anchor = only([node for node in tables if is_named(node.targets[0], "_import_structure")], "the export table")
+    entries = _lazy_entries(source, edit.get("torch", False))
     # Two patches may export from one module, and upstream may do so already.
-    if f'"{module}"' in source.text:
-        entry = f'_import_structure.setdefault("{module}", []).extend([{listed}])'
-        source.insert(entry, only(list(filter(_is_type_checking, source.tree.body)), "TYPE_CHECKING"), after=False)
-    elif edit.get("torch"):
-        source.insert(f'_import_structure["{module}"] = [{listed}]', anchor, after=True)
+    if known := [
+        value for torch in (False, True) for name, _, value in _lazy_entries(source, torch) if name == module
+    ]:
+        source.replace_expression(known[0], _listed(ast.literal_eval(known[0]) + names))
     else:
-        later = [key for key in anchor.value.keys if key.value > module] or anchor.value.keys[-1:]
-        line = later[0].lineno - 1
-        source.replace_lines(line, line, f'"{module}": [{listed}],', later[0].col_offset)
+        later = [node.lineno - 1 for name, node, _ in entries if name > module]
+        line = later[0] if later else entries[-1][2].end_lineno
+        entry = '_import_structure["{}"] = {}' if edit.get("torch") else '"{}": {},'
+        source.replace_lines(line, line, entry.format(module, _listed(names)), entries[0][1].col_offset)
     block = only(list(filter(_is_type_checking, source.tree.body)), "TYPE_CHECKING")
     source.insert("\n".join(f"from .{module} import {name} as {name}" for name in names), block.body[-1], after=True)
 
