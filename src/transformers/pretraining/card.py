@@ -105,8 +105,7 @@ def write_card(
         f"# {_code(Path(args.output_dir or '').name)}",
         f"A {_code(class_name)} with {model.num_parameters():,} parameters and a vocabulary of "
         f"{model.config.vocab_size:,}, {f'trained further from {_code(origin)}' if origin else 'trained from scratch'} "
-        f"with {objective}. It was made by `transformers pretrain`, from the fork of Transformers for pretraining "
-        "encoder-decoders. Loading it does not need the fork.",
+        f"with {objective}. It was made by `transformers pretrain`, and loads in a Transformers without that command.",
         "## Use",
         "The model fills blanks such as `<extra_id_0>`. For any other task, fine-tune it first, and keep its tokenizer.",
         _block("python", use),
