@@ -34,7 +34,7 @@ DEVELOPMENT = [
     "ruff==0.14.10",
     "torchdata",
 ]
-UPSTREAM_TESTS = ["pytest-asyncio", "pytest-env", "pytest-order", "pytest-timeout", "timeout-decorator"]
+UPSTREAM_TESTS = ["httpx", "pytest-asyncio", "pytest-env", "pytest-order", "pytest-timeout", "timeout-decorator"]
 
 VERSION = pinned_version(ROOT)
 try:

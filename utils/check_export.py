@@ -36,7 +36,10 @@ def _run_tests(clone: Path, scripts: Mapping[str, str], *arguments: str) -> dict
     (clone / "test_scripts.py").write_text(tests, "utf-8")
     command = [sys.executable, "-m", "pytest", "--continue-on-collection-errors", "--junitxml=report.xml"]
     command += ["test_scripts.py", *arguments]
-    environment = os.environ | python_environment(clone) | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    environment = os.environ | python_environment(clone)
+    # Plugins are slow to load, but upstream's conftest.py has hooks for some.
+    if not (clone / "conftest.py").exists():
+        environment["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     result = subprocess.run(command, cwd=clone, env=environment, capture_output=True)
     if result.returncode not in (0, 1):
         raise ExportError(f"pytest could not run:\n{(result.stdout + result.stderr).decode()[-2000:]}")

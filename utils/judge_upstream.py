@@ -29,6 +29,7 @@ from judge.table import table
 
 
 ROOT = Path(__file__).resolve().parents[1]
+TOOLS = ("git", "httpx", "libcst", "mlinter", "pytest_timeout", "ty", "xdist")
 
 
 def judge_tests(patches: list[Patch], root: Path, clones: Sequence[Path], memory: Memory, jobs: int) -> bool:
@@ -99,9 +100,7 @@ def main() -> None:
     args = parser.parse_intermixed_args()
     if args.jobs < 1:
         parser.error("--jobs must be 1 or more")
-    if missing := [
-        name for name in ("git", "libcst", "mlinter", "pytest_timeout", "ty", "xdist") if not find_spec(name)
-    ]:
+    if missing := [name for name in TOOLS if not find_spec(name)]:
         sys.exit(f'Upstream\'s tools need {", ".join(missing)}. Run `pip install -e ".[fork-upstream]"`.')
     memory, fine = Memory(ROOT / ".composed" / "judged"), True
     with tempfile.TemporaryDirectory() as folder:

@@ -12,6 +12,7 @@ import sys
 from collections.abc import Callable, Iterator
 from fnmatch import fnmatch
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 
@@ -36,6 +37,13 @@ def _import_all() -> None:
         gc.enable()
 
 
+def _has_copies(changed: list[str]) -> bool:
+    """Whether a changed file holds a marked copy, or code that is marked as copied elsewhere."""
+    modules = [Path(path).stem for path in changed if path.endswith(".py")]
+    marks = subprocess.run(["git", "grep", "-E", r"^\s*#\s*Copied from"], capture_output=True, text=True).stdout
+    return any(f"{path}:" in marks for path in changed) or any(f".{module}." in marks for module in modules)
+
+
 def _checkers(changed: list[str]) -> Iterator[tuple[str, Callable[[], Any]]]:
     registry = runpy.run_path("utils/checkers.py")
     for name, (_, script, arguments, _) in sorted(registry["CHECKERS"].items(), key=lambda item: item[0] != "imports"):
@@ -43,6 +51,9 @@ def _checkers(changed: list[str]) -> Iterator[tuple[str, Callable[[], Any]]]:
         if name in NEED_NETWORK or not (
             name in ALWAYS or any(fnmatch(path, each) for path in changed for each in patterns)
         ):
+            continue
+        # This one and `check_models_have_kwargs` take as long as all the others, so they run only if they can differ.
+        if name == "copies" and not _has_copies(changed):
             continue
         if name == "imports":
             yield name, _import_all
@@ -57,7 +68,7 @@ def _checkers(changed: list[str]) -> Iterator[tuple[str, Callable[[], Any]]]:
             # It stops at the first of its parts that fails, which would hide the others.
             parts = runpy.run_path(f"utils/{script}")["check_repo_quality"]
             for part in parts.__code__.co_names:
-                if part.startswith("check_"):
+                if part.startswith("check_") and (part != "check_models_have_kwargs" or "/modeling_" in str(changed)):
                     yield f"repo.{part}", parts.__globals__[part]
         elif script:
             yield name, partial(_script, f"utils/{script}", arguments)
