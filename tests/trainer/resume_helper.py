@@ -1,18 +1,31 @@
 """A tiny model and noisy data, to compare a resumed run with an unbroken one."""
 
-import logging
 import os
 import random
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
+from logging import WARNING, Handler, getLogger
 from unittest.mock import patch
 
 import numpy as np
 import torch
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
-from transformers import Trainer, TrainerCallback, TrainingArguments, set_seed
+from transformers import (
+    BertTokenizer,
+    DataCollatorForLanguageModeling,
+    Trainer,
+    TrainerCallback,
+    TrainingArguments,
+    set_seed,
+)
 from transformers.trainer_callback import PrinterCallback
+
+
+WORKERS = {"dataloader_num_workers": 2}
+PERSISTENT = {**WORKERS, "dataloader_persistent_workers": True}
+UNSEEDABLE = {"accelerator_config": {"use_seedable_sampler": False}}
 
 
 class Toy(torch.nn.Module):
@@ -107,6 +120,34 @@ class MakesGeneratorLate:
         return takes_generator(rows, self.generator)
 
 
+MODULE_GENERATOR = np.random.default_rng(1)
+
+
+def reads_module_generator(rows):
+    return stack([{"input_ids": [*row["input_ids"], MODULE_GENERATOR.integers(10**6)]} for row in rows])
+
+
+def make_closure():
+    integers = np.random.default_rng().integers
+    return lambda rows: stack([{"input_ids": [*row["input_ids"], integers(10**6)]} for row in rows])
+
+
+OWNING_COLLATORS = [
+    ("attributes", lambda: OwnGenerators()),
+    ("module_variable", lambda: reads_module_generator),
+    ("partial", lambda: partial(takes_generator, generator=random.Random(2))),
+    ("unseeded_closure", make_closure),
+    ("made_on_first_use", lambda: MakesGeneratorLate()),
+]
+
+
+def mlm_data(seed):
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcdefghij"]
+    tokenizer = BertTokenizer(vocab={word: index for index, word in enumerate(words)})
+    collator = DataCollatorForLanguageModeling(tokenizer, mlm_probability=0.5, seed=seed)
+    return {"dataset": [{"input_ids": [5, 6, 7, 8] * 6}] * 9, "collator": collator}
+
+
 class Rows(Dataset):
     """Row `i` starts with `i`."""
 
@@ -184,15 +225,23 @@ def checkpoint(folder, step):
 def warnings_logged():
     """Collects the library's warnings in a list, but for those that name a changed setting."""
     messages = []
-    handler = logging.Handler(logging.WARNING)
+    handler = Handler(WARNING)
     handler.emit = lambda record: messages.append(record.getMessage())
     handler.addFilter(lambda record: record.name != "transformers.trainer_resume.changes")
-    library = logging.getLogger("transformers")
+    library = getLogger("transformers")
     library.addHandler(handler)
     try:
         yield messages
     finally:
         library.removeHandler(handler)
+
+
+def resume_and_listen(folder, dataset, step, **args):
+    """Resumes the run in `folder` from `step`. Returns the new run, and the text of its warnings."""
+    with warnings_logged() as said:
+        args = {"max_steps": 14, "save_strategy": "no", **args}
+        run = train(folder, dataset, resume=checkpoint(folder, step), **args)
+    return run, "\n".join(said)
 
 
 def assert_resumes(folder, make, stops=None, replays=False, **args):

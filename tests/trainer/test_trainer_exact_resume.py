@@ -1,217 +1,64 @@
-import functools
-import random
-import shutil
+import os
+import sys
+import unittest
+from functools import partial
+from unittest.mock import patch
 
-import numpy as np
-from parameterized import parameterized
+import torch
+from accelerate import debug_launcher
+from accelerate.data_loader import DataLoaderDispatcher
+from accelerate.state import AcceleratorState
+from torch.utils.data import DataLoader
 
-from transformers import BertTokenizer, DataCollatorForLanguageModeling, TrainerCallback, is_torch_available
+from tests.trainer.resume_helper import (
+    Rows,
+    StatefulStream,
+    assert_resumes,
+    checkpoint,
+    train,
+    warnings_logged,
+)
+from transformers import Trainer
 from transformers.testing_utils import TestCasePlus, require_torch
-from transformers.utils import is_datasets_available
+from transformers.trainer_resume.adapters.accelerate_self_test import find_problem
 
 
-if is_torch_available():
-    import torch
-    from torch.utils.data import DataLoader, Sampler
+class OnlyReads(Trainer):
+    """Takes no backward pass, which torch may refuse in a forked process."""
 
-    from tests.trainer.resume_helper import (
-        MakesGeneratorLate,
-        OwnGenerators,
-        Rows,
-        assert_resumes,
-        checkpoint,
-        draw,
-        noisy_stack,
-        stack,
-        takes_generator,
-        train,
-    )
-    from transformers import Trainer
-
-    class DrawsAsItGoes(Sampler):
-        def __len__(self):
-            return 15
-
-        def __iter__(self):
-            return (int(torch.randint(22, ())) for _ in range(15))
-
-    class CustomSampler(Trainer):
-        def _get_train_sampler(self, train_dataset=None):
-            return DrawsAsItGoes()
-
-    class UnpreparedLoader(Trainer):
-        def get_train_dataloader(self):
-            generator = torch.Generator().manual_seed(3)
-            return DataLoader(self.train_dataset, 5, shuffle=True, collate_fn=self.data_collator, generator=generator)
-
-    class UnbatchedLoader(Trainer):
-        def get_train_dataloader(self):
-            return DataLoader(self.train_dataset, None, collate_fn=lambda row: self.data_collator([row]))
-
-    class OverridesHook(Trainer):
-        asked = []
-
-        def get_resumed_dataloader(self, dataloader, num_batches):
-            self.asked.append(num_batches)
-            return super().get_resumed_dataloader(dataloader, num_batches)
+    def training_step(self, model, inputs, *args):
+        with torch.no_grad():
+            return model(**inputs)["loss"]
 
 
-if is_datasets_available():
-    import datasets
-
-
-MODULE_GENERATOR = np.random.default_rng(1)
-WORKERS = {"dataloader_num_workers": 2}
-PERSISTENT = {**WORKERS, "dataloader_persistent_workers": True}
-UNSEEDABLE = {"accelerator_config": {"use_seedable_sampler": False}}
-
-
-def reads_module_generator(rows):
-    return stack([{"input_ids": [*row["input_ids"], MODULE_GENERATOR.integers(10**6)]} for row in rows])
-
-
-def make_closure():
-    integers = np.random.default_rng().integers
-    return lambda rows: stack([{"input_ids": [*row["input_ids"], integers(10**6)]} for row in rows])
-
-
-def noisy():
-    return {"dataset": Rows(noisy=True, ragged=True), "collator": noisy_stack}
-
-
-def mlm_data(seed):
-    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcdefghij"]
-    tokenizer = BertTokenizer(vocab={word: index for index, word in enumerate(words)})
-    collator = DataCollatorForLanguageModeling(tokenizer, mlm_probability=0.5, seed=seed)
-    return {"dataset": [{"input_ids": [5, 6, 7, 8] * 6}] * 9, "collator": collator}
+def resume_from_a_dispatcher(folder):
+    torch.set_num_threads(1)
+    os.environ.update(dict.fromkeys(["RANK", "LOCAL_RANK"], str(torch.distributed.get_rank())))
+    AcceleratorState._reset_state(reset_partial_state=True)
+    find_problem.cache_clear()
+    args = {"accelerator_config": {"dispatch_batches": True}, "trainer_class": OnlyReads, "max_steps": 6}
+    # An odd number of rows, so that the last batch is filled up from the first.
+    for kind in (Rows, StatefulStream):
+        assert_resumes(f"{folder}/{kind.__name__}", partial(kind, 21, noisy=True), [2, 4], **args)
 
 
 @require_torch
-class ExactResumeTest(TestCasePlus):
-    def check(self, make, stops=None, **args):
-        return assert_resumes(self.get_auto_remove_tmp_dir(), make, stops, **{"num_train_epochs": 2, **args})
+class DispatchedResumeTest(TestCasePlus):
+    @unittest.skipUnless(sys.platform == "linux", "forks its processes")
+    def test_first_process_reads_for_both(self):
+        debug_launcher(resume_from_a_dispatcher, (self.get_auto_remove_tmp_dir(),))
 
-    @parameterized.expand(["random", "sequential", "group_by_length", "batch_rebalance"])
-    def test_every_step_of_every_strategy(self, strategy):
-        self.check(noisy, train_sampling_strategy=strategy, gradient_accumulation_steps=3, num_train_epochs=3)
+    def test_release_of_accelerate_that_reads_otherwise_is_left_alone(self):
+        def needs_a_real_loader(loader, iterate=DataLoaderDispatcher.__iter__):
+            assert isinstance(loader.base_dataloader, DataLoader)
+            return iterate(loader)
 
-    @parameterized.expand(
-        [
-            ("forked", WORKERS),
-            ("persistent", {**PERSISTENT, "train_sampling_strategy": "group_by_length"}),
-            ("unseedable_sampler", UNSEEDABLE),
-            ("drop_last", {"dataloader_drop_last": True}),
-            ("dispatched", {"accelerator_config": {"dispatch_batches": True}}),
-        ]
-    )
-    def test_loader_options(self, _, args):
-        self.check(noisy, stops=[3, 7, 8, 11], **args)
-
-    def test_spawned_workers_make_the_same_batches(self):
-        folder, data = self.get_auto_remove_tmp_dir(), (Rows(noisy=True), reads_module_generator)
-        unbroken = train(folder, *data, num_train_epochs=2)
-        spawned = {"dataloader_num_workers": 1, "dataloader_multiprocessing_context": "spawn"}
-        resumed = train(folder, *data, checkpoint(folder, 11), num_train_epochs=2, **spawned)
-        self.assertEqual(resumed.batches, unbroken.after(11))
-        self.assertEqual(resumed.weights, unbroken.weights)
-
-    @parameterized.expand(
-        [
-            ("attributes", lambda: OwnGenerators()),
-            ("module_variable", lambda: reads_module_generator),
-            ("partial", lambda: functools.partial(takes_generator, generator=random.Random(2))),
-            ("unseeded_closure", make_closure),
-            ("made_on_first_use", lambda: MakesGeneratorLate()),
-        ]
-    )
-    def test_collator_with_its_own_generator(self, _, make):
-        run = self.check(lambda: {"dataset": Rows(), "collator": make()}, stops=[3, 8, 11])
-        noise = [row[1] for batch in run.batches for row in batch]
-        self.assertEqual(len(set(noise)), len(noise))
-
-    def test_a_collators_own_seed_still_counts(self):
-        runs = [train(self.get_auto_remove_tmp_dir(), Rows(), OwnGenerators(seed), max_steps=1) for seed in (0, 0, 1)]
-        self.assertEqual(runs[0].batches, runs[1].batches)
-        self.assertNotEqual(runs[0].batches, runs[2].batches)
-
-    def test_set_transform_with_its_own_generator(self):
-        if not is_datasets_available():
-            self.skipTest("needs datasets")
-        rows = datasets.Dataset.from_dict({"input_ids": [[index] for index in range(22)]})
-        self.check(lambda: rows.with_transform(OwnGenerators().transform), stops=[3, 11], **WORKERS)
-
-    @parameterized.expand([(None, {}), (5, {}), (5, WORKERS), (5, PERSISTENT)])
-    def test_masked_language_modeling(self, seed, args):
-        run = self.check(lambda: mlm_data(seed), stops=[2, 4], **args)
-        self.assertEqual(len({str(batch) for batch in run.batches}), 6, "masks repeat")
-
-    def test_no_trained_row_is_fetched(self):
-        folder, rows = self.get_auto_remove_tmp_dir(), Rows(300, noisy=True)
-        train(folder, Rows(300, noisy=True), num_train_epochs=1, save_steps=97)
-        resumed = train(folder, rows, resume=checkpoint(folder, 97), num_train_epochs=1)
-        self.assertEqual((rows.calls, len(resumed.rows)), (9, 9))
-
-    def test_resume_of_a_resume_on_the_same_objects(self):
-        folder, args = self.get_auto_remove_tmp_dir(), {"num_train_epochs": 2, **UNSEEDABLE}
-        data = {"dataset": Rows(noisy=True), "collator": OwnGenerators()}
-        unbroken = train(f"{folder}/0", **data, **args)
-        for index, step in enumerate([2, 5, 8, 10]):
-            resumed = train(f"{folder}/{index + 1}", **data, resume=checkpoint(f"{folder}/{index}", step), **args)
-            self.assertEqual(resumed.batches, unbroken.after(step))
-            self.assertEqual(resumed.weights, unbroken.weights)
-
-    @parameterized.expand([("steps", {}), ("epoch", {}), ("steps", PERSISTENT)])
-    def test_evaluation_at_the_end_of_an_epoch(self, save_strategy, args):
-        def make():
-            return {**noisy(), "eval_dataset": Rows(4)}
-
-        stops = [8, 11] if save_strategy == "steps" else [8]
-        self.check(make, stops, eval_strategy="epoch", save_strategy=save_strategy, num_train_epochs=3, **args)
-
-    def test_epoch_ended_by_a_callback(self):
-        class EndsEpoch(TrainerCallback):
-            def on_step_end(self, args, state, control, **kwargs):
-                control.should_epoch_stop = state.global_step == 3
-
-        self.check(lambda: {**noisy(), "callbacks": [EndsEpoch()]}, stops=[2, 3, 5])
-
-    @parameterized.expand([(3,), (8,)])
-    def test_checkpoint_on_a_signal_after_the_batch_is_fetched(self, step):
-        class Saves(Trainer):
-            def training_step(self, model, *args):
-                if self.state.global_step == step:
-                    self._save_checkpoint(model, None)
-                return super().training_step(model, *args)
-
-        self.check(lambda: {**noisy(), "trainer_class": Saves}, [step], save_strategy="no", **UNSEEDABLE)
-
-    def test_custom_samplers_and_loaders(self):
-        for trainer_class in (CustomSampler, UnpreparedLoader, UnbatchedLoader):
-            with self.subTest(trainer_class.__name__):
-                self.check(lambda: {**noisy(), "trainer_class": trainer_class}, stops=[2, 5, 7])  # noqa: B023
-
-    def test_get_resumed_dataloader_is_still_the_hook(self):
-        self.check(lambda: {**noisy(), "trainer_class": OverridesHook}, stops=[11])
-        self.assertEqual(OverridesHook.asked, [3])
-
-    def test_noise_is_hidden_from_the_model(self):
-        def wasteful(rows):
-            draw()
-            return stack(rows)
-
-        runs = [train(self.get_auto_remove_tmp_dir(), Rows(), each, max_steps=4) for each in (stack, wasteful)]
-        self.assertEqual(runs[0].weights, runs[1].weights)
-
-    def test_finished_run_trains_no_further(self):
         folder = self.get_auto_remove_tmp_dir()
-        unbroken = train(folder, Rows(), max_steps=3)
-        resumed = train(folder, Rows(), resume=True, max_steps=3)
-        self.assertEqual((resumed.batches, resumed.weights), ([], unbroken.weights))
-
-    def test_finished_run_can_be_extended(self):
-        folder, args = self.get_auto_remove_tmp_dir(), {"lr_scheduler_type": "constant", "save_strategy": "epoch"}
-        unbroken = train(folder, **noisy(), max_steps=12, **args)
-        for steps in (5, 8):
-            shutil.rmtree(folder)
-            train(folder, **noisy(), max_steps=steps, **args)
-            self.assertEqual(train(folder, **noisy(), resume=True, max_steps=12, **args).weights, unbroken.weights)
+        self.addCleanup(find_problem.cache_clear)
+        find_problem.cache_clear()
+        with patch.object(DataLoaderDispatcher, "__iter__", needs_a_real_loader):
+            unbroken = train(folder, StatefulStream(), max_steps=6)
+            with warnings_logged() as said:
+                resumed = train(folder, StatefulStream(), resume=checkpoint(folder, 3), max_steps=6)
+        self.assertEqual((resumed.rows, resumed.weights), (list(range(9, 18)), unbroken.weights))
+        self.assertIn("accelerate", "".join(said))

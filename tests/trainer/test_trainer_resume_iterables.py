@@ -1,86 +1,85 @@
+import datetime
 import io
 import random
-import unittest
 from functools import partial
-from importlib.util import find_spec
 from itertools import count
-from types import ModuleType
 from unittest.mock import patch
 
+import numpy as np
+import torch
 from parameterized import parameterized
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from tqdm.auto import tqdm
 
-from transformers import is_torch_available
+from tests.trainer.resume_helper import (
+    PERSISTENT,
+    WORKERS,
+    MakesGeneratorLate,
+    PlainStream,
+    StatefulStream,
+    assert_resumes,
+    checkpoint,
+    noisy_stack,
+    resume_and_listen,
+    train,
+    warnings_logged,
+)
+from transformers import Trainer
 from transformers.testing_utils import TestCasePlus, require_torch
 
 
-if is_torch_available():
-    from torch.utils.data import DataLoader, IterableDataset, get_worker_info
-
-    from tests.trainer.resume_helper import (
-        MakesGeneratorLate,
-        PlainStream,
-        Rows,
-        StatefulStream,
-        assert_resumes,
-        checkpoint,
-        noisy_stack,
-        takes_generator,
-        train,
-        warnings_logged,
-    )
-    from transformers import Trainer
-
-    class SizedStream(StatefulStream):
-        def __len__(self):
-            return len(self.rows)
-
-    class StatefulIterator:
-        def __init__(self, rows):
-            self.rows, self.position = rows, 0
-
-        def __iter__(self):
-            return self
-
-        def __next__(self):
-            if self.position == len(self.rows):
-                raise StopIteration
-            self.position += 1
-            return self.rows[self.position - 1]
-
-        def state_dict(self):
-            return {(0, "position"): self.position}
-
-        def load_state_dict(self, state):
-            self.position = state[0, "position"]
-
-    class HasStatefulIterator(PlainStream):
-        def __iter__(self):
-            return StatefulIterator(self.rows)
-
-    class ShufflesItself(IterableDataset):
-        def __init__(self):
-            self.generator = random.Random(4)
-
-        def __iter__(self):
-            order, worker = self.generator.sample(range(22), 22), get_worker_info()
-            return ({"input_ids": [index]} for index in (order if worker is None else order[worker.id :: 2]))
-
-    class Samples(IterableDataset):
-        def __iter__(self):
-            return ({"input_ids": [random.randrange(10**9)]} for _ in count())
-
-    class HoldsAnObject(StatefulStream):
-        def state_dict(self):
-            return {**super().state_dict(), "rows": self.rows}
-
-    class StateFails(StatefulStream):
-        def state_dict(self):
-            raise NotImplementedError("no state here")
+class SizedStream(StatefulStream):
+    def __len__(self):
+        return len(self.rows)
 
 
-WORKERS = {"dataloader_num_workers": 2}
-PERSISTENT = {**WORKERS, "dataloader_persistent_workers": True}
+class StatefulIterator:
+    def __init__(self, rows):
+        self.rows, self.position = rows, 0
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        if self.position == len(self.rows):
+            raise StopIteration
+        self.position += 1
+        return self.rows[self.position - 1]
+
+    def state_dict(self):
+        return {(0, "position"): self.position}
+
+    def load_state_dict(self, state):
+        self.position = state[0, "position"]
+
+
+class HasStatefulIterator(PlainStream):
+    def __iter__(self):
+        return StatefulIterator(self.rows)
+
+
+class ShufflesItself(IterableDataset):
+    def __init__(self):
+        self.generator = random.Random(4)
+
+    def __iter__(self):
+        order, worker = self.generator.sample(range(22), 22), get_worker_info()
+        return ({"input_ids": [index]} for index in (order if worker is None else order[worker.id :: 2]))
+
+
+class Samples(IterableDataset):
+    def __iter__(self):
+        return ({"input_ids": [random.randrange(10**9)]} for _ in count())
+
+
+class HoldsAnObject(StatefulStream):
+    def state_dict(self):
+        return {**super().state_dict(), "rows": self.rows}
+
+
+class StateFails(StatefulStream):
+    def state_dict(self):
+        raise NotImplementedError("no state here")
 
 
 @require_torch
@@ -147,7 +146,7 @@ class IterableResumeTest(TestCasePlus):
             unbroken = train(folder, kind(), max_steps=12)
             # pytest's live logging puts its own `sys.stderr` back at each warning, so the bar gets a file.
             bar = partial(tqdm, file=(printed := io.StringIO()))
-            with warnings_logged() as said, patch("transformers.trainer_resume.progress.tqdm", bar):
+            with warnings_logged() as said, patch("transformers.trainer_resume.loop.tqdm", bar):
                 resumed = train(folder, stream, resume=checkpoint(folder, 11), max_steps=12, disable_tqdm=False)
             self.assertEqual(resumed.rows, unbroken.rows[-3:])
             self.assertRegex(said[0], f"Replaying 3 batches .* because .*{reason}")
@@ -187,41 +186,40 @@ class IterableResumeTest(TestCasePlus):
         self.assertFalse(set(first.rows) & set(second.rows))
         self.assertEqual((third.batches, third.weights), (second.after(5), second.weights))
 
-    def test_generator_in_a_module(self):
-        def make():
-            settings = ModuleType("settings")
-            settings.generator = random.Random(0)
-            return {"dataset": Rows(), "collator": lambda rows: takes_generator(rows, settings.generator)}
-
-        assert_resumes(self.get_auto_remove_tmp_dir(), make, [3], max_steps=5)
-
-    def test_release_of_accelerate_that_reads_otherwise_is_left_alone(self):
-        from accelerate.data_loader import DataLoaderDispatcher
-
-        from transformers.trainer_resume.adapters.accelerate_self_test import find_problem
-
-        def needs_a_real_loader(loader, iterate=DataLoaderDispatcher.__iter__):
-            assert isinstance(loader.base_dataloader, DataLoader)
-            return iterate(loader)
-
+    def test_stream_continues_after_its_last_row_under_another_batch_size(self):
         folder = self.get_auto_remove_tmp_dir()
-        self.addCleanup(find_problem.cache_clear)
-        find_problem.cache_clear()
-        with patch.object(DataLoaderDispatcher, "__iter__", needs_a_real_loader):
-            unbroken = train(folder, StatefulStream(), max_steps=6)
-            with warnings_logged() as said:
-                resumed = train(folder, StatefulStream(), resume=checkpoint(folder, 3), max_steps=6)
-        self.assertEqual((resumed.rows, resumed.weights), (list(range(9, 18)), unbroken.weights))
-        self.assertIn("accelerate", "".join(said))
+        train(folder, StatefulStream(), max_steps=3)
+        run, said = resume_and_listen(
+            folder, StatefulStream(), 3, per_device_train_batch_size=4, gradient_accumulation_steps=2
+        )
+        self.assertEqual(run.rows[:13], list(range(9, 22)))
+        self.assertIn("the batch size was 3 and is now 4", said)
+        self.assertNotIn("Replaying", said)
 
-    @unittest.skipUnless(find_spec("torchdata"), "needs torchdata")
-    def test_stateful_data_loader(self):
-        from torchdata.stateful_dataloader import StatefulDataLoader
+    def test_stream_under_another_worker_count(self):
+        folder = self.get_auto_remove_tmp_dir()
+        train(folder, StatefulStream(), max_steps=3)
+        _, said = resume_and_listen(folder, StatefulStream(), 3, dataloader_num_workers=2, max_steps=4)
+        self.assertIn("the number of workers was 0 and is now 2", said)
+        self.assertIn("Replaying 3 batches", said)
 
-        class OwnLoader(Trainer):
-            def get_train_dataloader(self):
-                return StatefulDataLoader(self.train_dataset, 3, collate_fn=self.data_collator)
+    def test_state_keeps_its_types_through_json(self):
+        state = {
+            "nested": {1: (2, [3.5, None]), "__type__": {b"bytes"}},
+            "array": np.arange(6, dtype=np.int32).reshape(2, 3),
+            "scalar": np.float32(0.5),
+            "tensor": torch.ones(2, dtype=torch.bfloat16),
+            "time": datetime.datetime(2020, 1, 2, 3),
+        }
+        folder, loaded = self.get_auto_remove_tmp_dir(), []
 
-        for make in (StatefulStream, Rows):
-            data = lambda: {"dataset": make(), "trainer_class": OwnLoader}  # noqa: B023, E731
-            assert_resumes(self.get_auto_remove_tmp_dir(), data, [3, 11], max_steps=14)
+        class Keeps(PlainStream):
+            def state_dict(self):
+                return state
+
+            def load_state_dict(self, state):
+                loaded.append(state)
+
+        train(folder, Keeps(), max_steps=1)
+        resume_and_listen(folder, Keeps(), 1, max_steps=2)
+        self.assertEqual(repr(loaded), repr([state]))

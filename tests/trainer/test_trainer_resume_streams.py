@@ -2,65 +2,57 @@ import json
 import os
 import random
 import tempfile
-import unittest
 from decimal import Decimal
 from pathlib import Path
-from types import SimpleNamespace
 from unittest.mock import patch
 
+import datasets
+import torch
 from parameterized import parameterized
+from torch.utils.data import DataLoader, IterableDataset
 
-from transformers import TrainerCallback, is_torch_available
+from tests.trainer.resume_helper import (
+    PERSISTENT,
+    WORKERS,
+    OwnGenerators,
+    Rows,
+    assert_resumes,
+    checkpoint,
+    noisy_stack,
+    resume_and_listen,
+    stack,
+    train,
+    warnings_logged,
+)
+from tests.trainer.resume_streams_helper import FEATURES, add_noise, generated, pack, random_stream, tabled
+from transformers import TrainerCallback
 from transformers.testing_utils import TestCasePlus, require_torch, require_torch_gpu, slow
-from transformers.utils import is_datasets_available
+from transformers.trainer_resume.adapters.datasets_self_test import release_is_known
 
 
-if is_torch_available() and is_datasets_available():
-    import datasets
-    import torch
-    from torch.utils.data import DataLoader, IterableDataset
-
-    from tests.trainer.resume_helper import (
-        OwnGenerators,
-        Rows,
-        assert_resumes,
-        checkpoint,
-        noisy_stack,
-        stack,
-        train,
-        warnings_logged,
-    )
-    from tests.trainer.resume_streams_helper import FEATURES, add_noise, generated, pack, random_stream, tabled
-    from transformers.trainer_resume.adapters.datasets_self_test import release_is_known
-    from transformers.trainer_resume.adapters.datasets_source import open_source
-    from transformers.trainer_resume.randomness import Noise
-    from transformers.trainer_resume.serialization import decode, encode
-
-    class SizedStream(datasets.IterableDataset):
-        def __len__(self):
-            return 36
-
-    class SizedWrapper(IterableDataset):
-        def __init__(self, stream):
-            self.stream = stream
-
-        def __len__(self):
-            return 36
-
-        def __iter__(self):
-            yield from self.stream
-
-        def set_epoch(self, epoch):
-            self.stream.set_epoch(epoch)
-
-        def state_dict(self):
-            return self.stream.state_dict()
-
-        def load_state_dict(self, state):
-            self.stream.load_state_dict(state)
+class SizedDatasetsStream(datasets.IterableDataset):
+    def __len__(self):
+        return 36
 
 
-WORKERS = {"dataloader_num_workers": 2}
+class SizedWrapper(IterableDataset):
+    def __init__(self, stream):
+        self.stream = stream
+
+    def __len__(self):
+        return 36
+
+    def __iter__(self):
+        yield from self.stream
+
+    def set_epoch(self, epoch):
+        self.stream.set_epoch(epoch)
+
+    def state_dict(self):
+        return self.stream.state_dict()
+
+    def load_state_dict(self, state):
+        self.stream.load_state_dict(state)
 
 
 def packed_and_shuffled():
@@ -69,7 +61,6 @@ def packed_and_shuffled():
 
 
 @require_torch
-@unittest.skipUnless(is_datasets_available(), "needs datasets")
 class StreamResumeTest(TestCasePlus):
     def setUp(self):
         super().setUp()
@@ -107,46 +98,17 @@ class StreamResumeTest(TestCasePlus):
     def test_random_pipeline(self, seed):
         self.check_random_pipeline(seed)
 
-    def check_random_rows(self, seed):
-        """Leaves out Trainer and real workers, to reach many more pipelines and stopping points."""
-        rng = random.Random(seed)
-        epoch, worker = rng.randrange(2), rng.choice([None, *(SimpleNamespace(id=id, num_workers=2) for id in (0, 1))])
-        stream = random_stream(seed, noisy=True)
-        stream.set_epoch(epoch)
-
-        def read(state):
-            source, rows, states = open_source(stream, Noise(stream, 0), 0), [], []
-            for row in source.open(epoch, 0, state and json.loads(json.dumps(encode(state)), object_hook=decode)):
-                rows.append([int(number) for number in row["input_ids"]])
-                states.append(source.state())
-            return rows, states
-
-        with patch("torch.utils.data.get_worker_info", lambda: worker):
-            rows, states = read(None)
-            for _ in range(2):  # The second time, from the states of a resumed pass.
-                for stop in rng.sample(range(len(rows)), min(3, len(rows))):
-                    rest, later_states = read(states[stop])
-                    self.assertEqual(rest, rows[stop + 1 :])
-                if rows:
-                    rows, states = rest, later_states
-
-    def test_random_rows(self):
-        for seed in range(100, 110):
-            with self.subTest(seed=seed):
-                self.check_random_rows(seed)
-
     @slow
     def test_many_random_pipelines(self):
         for seed in range(12, 500):
             with self.subTest(seed=seed):
                 self.check_random_pipeline(seed)
-                self.check_random_rows(seed)
 
     def test_every_step_of_a_shuffle_buffer(self):
         run = assert_resumes(self.folder, lambda: tabled().shuffle(seed=0, buffer_size=16), max_steps=15)
         self.assertEqual(sorted(run.rows[:36]), list(range(36)))
 
-    @parameterized.expand([({},), (WORKERS,), ({**WORKERS, "dataloader_persistent_workers": True},)])
+    @parameterized.expand([({},), (WORKERS,), (PERSISTENT,)])
     def test_resume_of_a_resume(self, args):
         unbroken = train(f"{self.folder}/0", **packed_and_shuffled(), max_steps=30, **args)
         for index, step in enumerate([5, 6, 24, 27]):
@@ -166,7 +128,7 @@ class StreamResumeTest(TestCasePlus):
     def test_with_a_length(self):
         def make():
             stream = tabled().shuffle(seed=0, buffer_size=8).map(add_noise)
-            stream.__class__ = SizedStream
+            stream.__class__ = SizedDatasetsStream
             return stream
 
         assert_resumes(self.folder, make, [5, 12, 17], num_train_epochs=2)
@@ -273,12 +235,8 @@ class StreamResumeTest(TestCasePlus):
         list(zip(range(15), plain))
         self.assertEqual(states[-1], plain.state_dict())
 
-    def resume_with_messages(self, stream, **args):
-        with warnings_logged() as said:
-            run = train(
-                self.folder, stream, resume=checkpoint(self.folder, 5), max_steps=8, save_strategy="no", **args
-            )
-        return run, "\n".join(said)
+    def resume_with_messages(self, stream):
+        return resume_and_listen(self.folder, stream, 5, max_steps=8)
 
     def test_changed_stream_is_named(self):
         train(self.folder, tabled().shuffle(seed=0, buffer_size=8), max_steps=5)

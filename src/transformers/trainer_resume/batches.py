@@ -1,73 +1,21 @@
-"""The datasets that workers run. Each item is a whole batch, seeded from its place in the run."""
+"""The dataset that workers run for a stream. Each item is a whole batch, with the state after it."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from copy import copy
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from accelerate.data_loader import IterableDatasetShard
-from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
+from .indexed_batches import Batches, IndexedBatches, Parcel
 from .randomness import Noise, preserved_globals
 from .serialization import Channel, Frozen, Unsaveable
 from .sources import Source
 
 
-class Parcel(NamedTuple):
-    """A batch, and for a stream its worker's state after that batch or the reason why there is none."""
-
-    batch: Any
-    worker: int = 0
-    state: Frozen | str | None = None
-    is_last: bool = False
-
-
-class _Batches:
-    def __init__(self, loader: DataLoader, rows: Noise, collator: Noise, rank: int) -> None:
-        self.dataset: Any = loader.dataset
-        self.collate: Callable[[Any], Any] = loader.collate_fn
-        self.is_batched = loader.batch_sampler is not None
-        self.rows, self.collator, self.rank = rows, collator, rank
-        self._worker_init_fn = loader.worker_init_fn
-        self.dataset_epoch = 0
-
-    def init_worker(self, worker: int) -> None:
-        # A user's `worker_init_fn` or `__iter__` expects to find its own dataset here.
-        object.__setattr__(get_worker_info(), "dataset", self.dataset)
-        if self._worker_init_fn is not None:
-            self._worker_init_fn(worker)
-            self.rows.search_again()
-            self.collator.search_again()
-
-    def _move_to(self, epoch: int) -> None:
-        # A persistent worker holds a copy, which the main process's `set_epoch` does not reach.
-        if epoch != self.dataset_epoch and hasattr(self.dataset, "set_epoch"):
-            self.dataset.set_epoch(epoch)
-        self.dataset_epoch = epoch
-
-    def _collate(self, rows: Any, *place: int) -> Any:
-        with self.collator.borrowed():
-            self.collator.reseed("collator", self.rank, *place)
-            return self.collate(rows)
-
-
-class IndexedBatches(_Batches, Dataset):
-    """The batches of a map-style dataset. They do not depend on the worker that makes them."""
-
-    def __getitem__(self, key: tuple[int, int, Any]) -> Parcel:
-        epoch, position, indices = key
-        with preserved_globals():
-            self._move_to(epoch)
-            with self.rows.borrowed():
-                self.rows.reseed("rows", self.rank, epoch, position)
-                if not self.is_batched:
-                    rows = self.dataset[indices]
-                elif getattr(self.dataset, "__getitems__", None):
-                    rows = self.dataset.__getitems__(indices)
-                else:
-                    rows = [self.dataset[index] for index in indices]
-            return Parcel(self._collate(rows, epoch, position))
+__all__ = ["IndexedBatches", "Parcel", "StreamBatches"]
 
 
 class _Rows:
@@ -95,7 +43,7 @@ class _Rows:
                 self.ran_out = True
 
 
-class StreamBatches(_Batches, IterableDataset):
+class StreamBatches(Batches, IterableDataset):
     """The batches of an iterable dataset, each with the state that the worker can continue from."""
 
     def __init__(self, loader: DataLoader, source: Source, collator: Noise, rank: int) -> None:

@@ -15,12 +15,7 @@ from .randomness import (
     set_global_states,
 )
 from .serialization import Unsaveable
-
-
-def is_stateful(value: Any) -> bool:
-    """Whether `value` saves its own position. The methods of a `datasets` stream lose its shuffle buffer."""
-    save, load = getattr(value, "state_dict", None), getattr(value, "load_state_dict", None)
-    return callable(save) and callable(load) and getattr(save, "__module__", None) != "datasets.iterable_dataset"
+from .tracker import is_stateful
 
 
 class Source:

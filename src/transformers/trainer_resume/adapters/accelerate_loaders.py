@@ -1,14 +1,14 @@
-"""Puts a `Feed` under the training data loader, leaving accelerate to shard, dispatch and move the batches."""
+"""Puts a `Feed` under any of accelerate's loaders, also one that reads in the first process and dispatches."""
 
+from functools import partial
 from typing import Any
 
-from accelerate import PartialState
-from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard
 from accelerate.utils import send_to_device
-from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe
 
 from ..feed import Feed, OpenSource
-from ..sources import is_stateful
+from ..position import Position
+from ..serialization import Unsaveable, encode
+from .feed_tracker import FeedTracker, is_dispatched
 
 
 class Filler:
@@ -35,65 +35,44 @@ class Filler:
         return rows
 
 
-def _find_state_problem(loader: Any, is_prepared: bool) -> str | None:
-    name, dataset = type(loader).__name__, getattr(loader, "dataset", None)
-    if not is_stateful(loader):
-        return f"`{name}` has no `state_dict` and `load_state_dict`"
-    if is_prepared and PartialState().num_processes > 1:
-        return f"with several processes, accelerate's state of a `{name}` can be a batch off"
-    if hasattr(dataset, "state_dict") and not is_stateful(dataset):
-        return f"a `{name}` loses rows of this dataset, which a plain `DataLoader` would resume at once"
-    return None
-
-
-class TrackedLoader:
+class TrackedLoader(FeedTracker):
     """
+    A `FeedTracker` for every kind of dataset, which follows a dispatcher too.
+
     Attributes:
-        loader: What to iterate over: `feed`, or a copy of `original` that reads from it, or else `original` itself.
-        feed (`Feed`, *optional*): Missing if `original` is of a class whose workings we do not know.
         filler (`Filler`, *optional*): For a dispatcher that fills up its last batch.
-        is_dispatched (`bool`): Whether the first process reads for all.
-        fan_in (`int`): How many of the feed's batches make one of the loader's.
-        problem (`str`, *optional*): Why `original`'s own `state_dict` cannot take the place of a missing feed.
     """
 
-    def __init__(
-        self, original: Any, seed: int, rank: int, open_source: OpenSource, leave_alone: bool = False
-    ) -> None:
-        self.loader = original
-        self.feed: Feed | None = None
-        self.filler: Filler | None = None
-        self.is_dispatched, self.fan_in = False, 1
-        self.problem: str | None = None
-        if leave_alone:
-            self.problem = "the loader is left alone"
-            return
+    feed: Feed | None
 
-        is_prepared = type(original) in (DataLoaderShard, DataLoaderDispatcher)
-        base = original.base_dataloader if is_prepared else original
-        if type(base) is not DataLoader or isinstance(base.dataset, IterDataPipe | MapDataPipe):
-            self.problem = _find_state_problem(base, is_prepared)
-            return
-        self.feed = Feed(base, seed, rank, open_source)
-        if not is_prepared:
-            self.loader = self.feed
-            return
-        self.loader = object.__new__(type(original))
-        vars(self.loader).update(vars(original), base_dataloader=self.feed)
-        if type(original) is DataLoaderDispatcher and original.state.num_processes > 1:
+    def __init__(self, original: Any, seed: int, rank: int, open_source: OpenSource) -> None:
+        super().__init__(original, seed, rank, partial(Feed, open_source=open_source))
+        self.filler: Filler | None = None
+        if self.feed is not None and is_dispatched(original):
             self.is_dispatched = True
             if not original.split_batches and not getattr(original, "submesh_tp", None):
                 self.fan_in = original.state.num_processes
             if not original._drop_last:
                 self.filler = self.loader.slice_fn = Filler(original)
 
+    def _can_follow(self, original: Any) -> bool:
+        return True
+
     def begin(self, epoch: int) -> None:
-        if self.feed is not None:
-            self.feed.begin(epoch)
-            self.loader.end_of_dataloader = False
+        super().begin(epoch)
         if self.filler is not None:
             self.filler.begin()
 
-    def commit(self, batches: int) -> None:
-        if self.feed is not None:
-            self.feed.commit(batches * self.fan_in)
+    def state(self) -> dict[str, Any]:
+        state = super().state()
+        if self.filler is not None and self.filler.rows is not None:
+            try:
+                state["filler"] = encode(self.filler.rows)
+            except Unsaveable as problem:
+                state["problem"] = str(problem)
+        return state
+
+    def seek(self, saved: Position, is_usable: bool) -> bool:
+        if self.filler is not None:
+            self.filler.rows = saved.loader.get("filler")
+        return super().seek(saved, is_usable)

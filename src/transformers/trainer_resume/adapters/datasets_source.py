@@ -10,7 +10,8 @@ from torch.utils.data import get_worker_info
 from ...utils import is_datasets_available
 from ..randomness import Noise
 from ..serialization import Unsaveable
-from ..sources import Source, is_stateful
+from ..sources import Source
+from ..tracker import is_stateful
 
 
 def _steps() -> ModuleType:

@@ -84,7 +84,7 @@ class DistributedResumeTest(TestCasePlus):
         train(f"{folder}/alone", StatefulStream(), max_steps=4)
         launch = ["-m", "torch.distributed.run", "--nproc_per_node=2", f"--master_port={get_torch_dist_unique_port()}"]
         environment = {**self.get_env(), "OMP_NUM_THREADS": "1"}
-        module = "tests.trainer.test_trainer_resume_distributed"
+        module = "tests.fork.test_resume_distributed"
         result = subprocess.run(
             [sys.executable, *launch, "-m", module, folder],
             cwd=Path(__file__).parents[2],
