@@ -39,7 +39,8 @@ def resume_from_a_dispatcher(folder):
     args = {"accelerator_config": {"dispatch_batches": True}, "trainer_class": OnlyReads, "max_steps": 6}
     # An odd number of rows, so that the last batch is filled up from the first.
     for kind in (Rows, StatefulStream):
-        assert_resumes(f"{folder}/{kind.__name__}", partial(kind, 21, noisy=True), [2, 4], **args)
+        run = assert_resumes(f"{folder}/{kind.__name__}", partial(kind, 21, noisy=True), [2, 4], **args)
+        assert run.trainer.accelerator.num_processes == 2
 
 
 @require_torch
