@@ -10,9 +10,10 @@ import pytest
 import torch
 
 from tests.trainer.resume_helper import Rows, StatefulStream, checkpoint, noisy_stack, train
-from tests.trainer.resume_state_helper import WORSENING, comparable, lines_logged, make_trainer, run_trainer
+from tests.trainer.resume_state_helper import WORSENING, TinyRun, comparable, tiny_trainer
 from transformers import EarlyStoppingCallback, SchedulerType, Trainer
-from transformers.testing_utils import get_torch_dist_unique_port, slow
+from transformers.testing_utils import CaptureLogger, get_torch_dist_unique_port, slow
+from transformers.utils import logging
 
 
 SCHEDULE_KWARGS = {
@@ -67,9 +68,9 @@ def check_seed(folder, seed, most_stops=None):
     def run(resume=None):
         rows = StatefulStream(12, noisy=True) if is_stream else Rows(12, noisy=True)
         stopper = EarlyStoppingCallback(patience)
-        with lines_logged() as said:
+        with CaptureLogger(logging.get_logger()) as log:
             done = train(folder, rows, noisy_stack, resume, Measured, [stopper], Rows(4), **args)
-        assert not [line for line in said if "is now" in line or "do not match" in line or "new settings" in line]
+        assert not any(words in log.out for words in ("is now", "do not match", "new settings")), log.out
         if not done.trainer.args.should_save:
             done.trainer.state.stateful_callbacks = {}  # Only the process that saves keeps them up to date.
         return comparable(done.trainer.state), done.weights, vars(stopper)
@@ -109,17 +110,17 @@ def test_from_every_checkpoint_of_many_runs(tmp_path, seed):
     ],
 )
 def test_our_optimizers_take_new_settings(tmp_path, before, after, expected):
-    run_trainer(make_trainer(tmp_path, **before))
+    TinyRun(tiny_trainer(tmp_path, **before))
     for _ in ("with a record", "without"):
-        trainer = make_trainer(tmp_path, **before | after, save_strategy="no")
-        group = run_trainer(trainer, checkpoint(tmp_path, 4)).groups[5]
+        trainer = tiny_trainer(tmp_path, **before | after, save_strategy="no")
+        group = TinyRun(trainer, checkpoint(tmp_path, 4)).groups[5]
         assert {name: group[name] for name in expected} == expected
         Path(checkpoint(tmp_path, 4), "run_settings.json").unlink(missing_ok=True)
 
 
 def stopping_run(folder, resume=None, **changes):
     stoppers = [EarlyStoppingCallback(5), EarlyStoppingCallback(9)]
-    return run_trainer(make_trainer(folder, stoppers, **WORSENING | {"logging_steps": 2} | changes), resume)
+    return TinyRun(tiny_trainer(folder, stoppers, **WORSENING | {"logging_steps": 2} | changes), resume)
 
 
 @slow
@@ -151,7 +152,7 @@ if __name__ == "__main__":
     else:
         for each in range(6):
             check_seed(root / str(each), each, most_stops=2)
-        run_trainer(make_trainer(root))
+        TinyRun(tiny_trainer(root))
         torch.distributed.barrier()
-        assert run_trainer(make_trainer(root, learning_rate=0.02), checkpoint(root, 4)).rates[0] == 0.01
+        assert TinyRun(tiny_trainer(root, learning_rate=0.02), checkpoint(root, 4)).rates[0] == 0.01
         torch.distributed.destroy_process_group()

@@ -1,26 +1,20 @@
 """A tiny run without randomness, to compare what a resume keeps and what it changes."""
 
 import dataclasses
-import logging
 import os
-from contextlib import contextmanager
+import shutil
 from pathlib import Path
 from unittest.mock import patch
 
 import torch
 
-from transformers import Trainer, TrainerCallback, TrainingArguments
-from transformers.testing_utils import TestCasePlus
-from transformers.trainer_callback import PrinterCallback
+from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
+from transformers.testing_utils import CaptureLogger, LoggingLevel, TestCasePlus
+from transformers.trainer_utils import get_last_checkpoint
+from transformers.utils import logging
 
 
-# Six batches of four to an epoch.
-ROWS = [{"input_ids": [index / 20, index % 5 / 4], "labels": index % 3 / 2} for index in range(24)]
-# The loss of each evaluation is the number of its step, so the first is the best.
-WORSENING = {"eval_strategy": "steps", "eval_steps": 1, "metric_for_best_model": "loss", "score": float}
-
-
-class Net(torch.nn.Module):
+class TinyNet(torch.nn.Module):
     main_input_name = "input_ids"
 
     def __init__(self):
@@ -35,68 +29,57 @@ class Net(torch.nn.Module):
         return 25
 
 
-class Scored(Trainer):
-    """If `score` is set, it gives `eval_loss` from the step, and `eval_gain` is that plus 100."""
+class ScoredTrainer(Trainer):
+    """Gives `eval_loss` from the step, and `eval_gain` is that plus 100."""
 
-    score = None
+    score = float
 
     def evaluation_loop(self, *args, **kwargs):
-        output = super().evaluation_loop(*args, **kwargs)
-        if self.score is not None:
-            loss = self.score(self.state.global_step)
-            output.metrics.update(eval_loss=loss, eval_gain=loss + 100)
+        output, loss = super().evaluation_loop(*args, **kwargs), self.score(self.state.global_step)
+        output.metrics.update(eval_loss=loss, eval_gain=loss + 100)
         return output
 
 
-class Watcher(TrainerCallback):
-    """Notes the first group of the optimizer as each step finds it."""
+# The loss of each evaluation is the number of its step, so the first is the best.
+WORSENING = {"eval_strategy": "steps", "eval_steps": 1, "metric_for_best_model": "loss", "kind": ScoredTrainer}
 
-    def __init__(self):
-        self.groups = {}
+
+def tiny_trainer(folder, callbacks=(), optimizers=None, kind=Trainer, **args):
+    """An epoch has six steps. `optimizers` makes the pair from the model's parameters."""
+    rows = [{"input_ids": [index / 20, index % 5 / 4], "labels": index % 3 / 2} for index in range(24)]
+    usual = {"max_steps": 8, "save_steps": 4, "learning_rate": 0.1, "per_device_train_batch_size": 4}
+    quiet = {"use_cpu": True, "disable_tqdm": True, "dataloader_pin_memory": False, "report_to": []}
+    args, model = TrainingArguments(str(folder), **usual | quiet | args), TinyNet()
+    pair = optimizers(model.parameters()) if optimizers else (None, None)
+    trainer = kind(model, args, None, rows, rows[:4], callbacks=list(callbacks), optimizers=pair)
+    trainer.remove_callback(PrinterCallback)
+    return trainer
+
+
+class TinyRun(TrainerCallback):
+    """Trains, and notes the warnings, the last weights, and the optimizer's first group as each step finds it."""
+
+    def __init__(self, trainer, *args, **kwargs):
+        self.trainer, self.groups = trainer, {}
+        trainer.add_callback(self)
+        # Trainer collects garbage before it starts, which takes far longer than these runs.
+        with patch("gc.collect"), LoggingLevel(logging.WARNING), CaptureLogger(logging.get_logger()) as log:
+            self.loss = trainer.train(*args, **kwargs).training_loss
+        trainer.remove_callback(self)
+        self.said, self.steps = log.out.splitlines(), list(self.groups)
+        self.rates = [group["lr"] for group in self.groups.values()]
+        self.weights = [each.tolist() for each in trainer.model.parameters()]
 
     def on_pre_optimizer_step(self, args, state, control, optimizer, **kwargs):
         group = optimizer.param_groups[0]
         self.groups[state.global_step + 1] = {**group, "lr": float(group["lr"])}
 
-
-@contextmanager
-def lines_logged():
-    lines = []
-    handler = logging.Handler(logging.WARNING)
-    handler.emit = lambda record: lines.append(record.getMessage())
-    library = logging.getLogger("transformers")
-    library.addHandler(handler)
-    try:
-        yield lines
-    finally:
-        library.removeHandler(handler)
-
-
-@dataclasses.dataclass
-class Result:
-    trainer: Trainer
-    loss: float
-    groups: dict
-    said: list
-
-    @property
-    def steps(self):
-        return list(self.groups)
-
-    @property
-    def rates(self):
-        return [group["lr"] for group in self.groups.values()]
-
-    @property
-    def weights(self):
-        return [each.tolist() for each in self.trainer.model.parameters()]
-
-    def steps_with(self, name):
-        return [entry["step"] for entry in self.trainer.state.log_history if name in entry]
-
     def naming(self, *words):
-        """The lines that have all these words."""
         return [line for line in self.said if all(str(word) in line for word in words)]
+
+
+def steps_with(name, run):
+    return [entry["step"] for entry in run.trainer.state.log_history if name in entry]
 
 
 def comparable(state):
@@ -109,33 +92,6 @@ def comparable(state):
     return whole | {"best_model_checkpoint": os.path.basename(state.best_model_checkpoint or "")}
 
 
-def make_trainer(folder, callbacks=(), optimizers=None, score=None, trainer_class=Scored, **args):
-    """`optimizers` makes the pair from the model's parameters."""
-    usual = {"max_steps": 8, "save_steps": 4, "learning_rate": 0.1, "per_device_train_batch_size": 4}
-    quiet = {"use_cpu": True, "disable_tqdm": True, "dataloader_pin_memory": False, "report_to": []}
-    args, model = TrainingArguments(str(folder), **usual | quiet | args), Net()
-    pair = optimizers(model.parameters()) if optimizers else (None, None)
-    trainer = trainer_class(model, args, None, ROWS, ROWS[:4], callbacks=list(callbacks), optimizers=pair)
-    trainer.score = score
-    trainer.remove_callback(PrinterCallback)
-    return trainer
-
-
-def run_trainer(trainer, *args, **kwargs):
-    trainer.add_callback(watcher := Watcher())
-    # Trainer collects garbage before it starts, which takes far longer than these runs.
-    with patch("gc.collect"), lines_logged() as said:
-        loss = trainer.train(*args, **kwargs).training_loss
-    trainer.remove_callback(watcher)
-    return Result(trainer, loss, watcher.groups, said)
-
-
-def make_older(checkpoint):
-    """Takes out the files that earlier releases did not write."""
-    for path in [*Path(checkpoint).glob("run_settings.json"), *Path(checkpoint).glob("loss_state_*.json")]:
-        path.unlink()
-
-
 class ResumeCase(TestCasePlus):
     def setUp(self):
         super().setUp()
@@ -145,10 +101,29 @@ class ResumeCase(TestCasePlus):
         return str(self.folder / run / f"checkpoint-{step}")
 
     def first(self, **options):
-        return run_trainer(make_trainer(self.folder / "first", **options))
+        return TinyRun(tiny_trainer(self.folder / "first", **options))
 
+    def resume(self, step=4, **options):
+        return TinyRun(tiny_trainer(self.folder / "second", **options), self.checkpoint(step))
+
+
+class RecordedResumeCase(ResumeCase):
     def resume(self, step=4, older=False, **options):
-        """Goes on from a checkpoint of `first`, in the folder `second`."""
-        if older:
-            make_older(self.checkpoint(step))
-        return run_trainer(make_trainer(self.folder / "second", **options), self.checkpoint(step))
+        """`older` takes out the files that earlier releases did not write."""
+        for pattern in ("run_settings.json", "loss_state_*.json") if older else ():
+            for path in Path(self.checkpoint(step)).glob(pattern):
+                path.unlink()
+        return super().resume(step, **options)
+
+
+class TornCheckpointCase(ResumeCase):
+    def setUp(self):
+        super().setUp()
+        self.expected, self.newest = self.go_on(None).weights, self.folder / "checkpoint-3"
+        shutil.rmtree(self.folder / "checkpoint-4")
+
+    def go_on(self, checkpoint=True, **options):
+        return TinyRun(tiny_trainer(self.folder, max_steps=4, save_steps=1, **options), checkpoint)
+
+    def last(self):
+        return Path(get_last_checkpoint(self.folder)).name

@@ -1,24 +1,17 @@
-from pathlib import Path
-
-from transformers import TrainingArguments, is_torch_available
-from transformers.testing_utils import TestCasePlus, require_torch
+from transformers import is_torch_available
+from transformers.testing_utils import require_torch
 from transformers.trainer_resume.checksums import CHECKSUMS_NAME, find_changed_file
 
 
 if is_torch_available():
-    from transformers import BertConfig, BertForMaskedLM, Trainer
+    from tests.trainer.resume_state_helper import TornCheckpointCase
 
 
 @require_torch
-class ChecksumsTest(TestCasePlus):
-    def save(self, **arguments):
-        model = BertForMaskedLM(BertConfig(vocab_size=50, hidden_size=12, intermediate_size=12, num_hidden_layers=1))
-        args = TrainingArguments(self.get_auto_remove_tmp_dir(), max_steps=1, use_cpu=True, **arguments)
-        Trainer(model, args, train_dataset=[{"input_ids": [5, 6], "labels": [5, 6]}]).train()
-        return Path(args.output_dir, "checkpoint-1")
-
+class ChecksumsTest(TornCheckpointCase):
     def test_one_changed_bit_in_any_file_is_named(self):
-        checkpoint = self.save(save_checksums=True)
+        self.go_on(save_checksums=True)
+        checkpoint = self.folder / "checkpoint-4"
         files = [file for file in checkpoint.iterdir() if file.name != CHECKSUMS_NAME]
         self.assertGreater(len(files), 5)
         for file in files:
@@ -34,6 +27,14 @@ class ChecksumsTest(TestCasePlus):
         self.assertIn(CHECKSUMS_NAME, find_changed_file(checkpoint))
 
     def test_by_default_a_checkpoint_can_be_edited(self):
-        checkpoint = self.save()
-        (checkpoint / "optimizer.pt").unlink()
-        self.assertIsNone(find_changed_file(checkpoint))
+        (self.newest / "optimizer.pt").unlink()
+        self.assertEqual(self.last(), "checkpoint-3")
+
+    def test_damage_that_only_checksums_show(self):
+        self.go_on(None, save_checksums=True)
+        weights = self.folder / "checkpoint-4/model.safetensors"
+        weights.write_bytes(weights.read_bytes()[:-4] + bytes(4))
+        with self.assertRaisesRegex(ValueError, "model.safetensors.*checkpoint-3"):
+            self.go_on(str(weights.parent))
+        self.assertEqual(self.go_on().weights, self.expected)
+        self.assertEqual(self.last(), "checkpoint-4", "saved again without checksums, it does not keep the old ones")

@@ -7,16 +7,16 @@ from transformers.testing_utils import require_torch
 
 
 if is_torch_available():
-    from tests.trainer.resume_state_helper import ResumeCase, make_trainer, run_trainer
+    from tests.trainer.resume_state_helper import ResumeCase, TinyRun, tiny_trainer
 
 
 @require_torch
 class ResumeArgumentTest(ResumeCase):
     def trainer(self, choice, folder="first"):
-        return make_trainer(self.folder / folder, max_steps=10, resume_from_checkpoint=choice)
+        return tiny_trainer(self.folder / folder, max_steps=10, resume_from_checkpoint=choice)
 
     def first_step(self, trainer, *args, **kwargs):
-        return run_trainer(trainer, *args, **kwargs).steps[0]
+        return TinyRun(trainer, *args, **kwargs).steps[0]
 
     def test_a_path_is_resumed_from(self):
         self.first()
@@ -28,7 +28,7 @@ class ResumeArgumentTest(ResumeCase):
         flags = ["--output_dir", str(self.folder), "--use_cpu", "--resume_from_checkpoint", word]
         [args] = HfArgumentParser(TrainingArguments).parse_args_into_dataclasses(flags)
         for folder, given in [("own", None), ("passed", args.resume_from_checkpoint)]:
-            run_trainer(make_trainer(self.folder / folder))
+            TinyRun(tiny_trainer(self.folder / folder))
             self.assertEqual(self.first_step(self.trainer(args.resume_from_checkpoint, folder), given), step)
 
     def test_the_argument_of_train_wins(self):
@@ -38,18 +38,18 @@ class ResumeArgumentTest(ResumeCase):
 
     @parameterized.expand([(True,), ("latest",)])
     def test_with_nothing_to_resume_or_to_lose_it_starts_and_says_so(self, choice):
-        run = run_trainer(self.trainer(choice))
+        run = TinyRun(self.trainer(choice))
         self.assertEqual((run.steps[0], len(run.naming("resume_from_checkpoint"))), (1, 1))
 
     def test_a_mistyped_path_does_not_cost_the_checkpoints(self):
         self.first()
-        self.assertRaisesRegex(ValueError, "checkpoint-5", run_trainer, self.trainer(self.checkpoint(5)))
+        self.assertRaisesRegex(ValueError, "checkpoint-5", TinyRun, self.trainer(self.checkpoint(5)))
 
     def test_a_second_call_resumes_only_if_the_first_did_not_finish(self):
         self.first()
         trainer = self.trainer(self.checkpoint(4), "second")
         with patch.object(trainer, "training_step", side_effect=KeyboardInterrupt):
-            self.assertRaises(KeyboardInterrupt, run_trainer, trainer)
+            self.assertRaises(KeyboardInterrupt, TinyRun, trainer)
         self.assertEqual([self.first_step(trainer), self.first_step(trainer)], [5, 1])
         trainer.args.resume_from_checkpoint = self.checkpoint(8)
         self.assertEqual(self.first_step(trainer), 9)

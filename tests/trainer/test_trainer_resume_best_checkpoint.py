@@ -5,7 +5,7 @@ from transformers.testing_utils import require_torch
 
 
 if is_torch_available():
-    from tests.trainer.resume_state_helper import WORSENING, ResumeCase, make_trainer, run_trainer
+    from tests.trainer.resume_state_helper import WORSENING, ResumeCase, TinyRun, tiny_trainer
 
 
 @require_torch
@@ -16,7 +16,7 @@ class ResumeBestCheckpointTest(ResumeCase):
         self.unbroken = self.first(**self.options)
 
     def go_on(self, folder, checkpoint, **more):
-        return run_trainer(make_trainer(self.folder / folder, **self.options, **more), checkpoint)
+        return TinyRun(tiny_trainer(self.folder / folder, **self.options, **more), checkpoint)
 
     def test_a_moved_run_loads_its_best_model(self):
         (self.folder / "first").rename(self.folder / "moved")
@@ -36,5 +36,5 @@ class ResumeBestCheckpointTest(ResumeCase):
 
     def test_another_runs_checkpoint_of_that_name_is_not_taken(self):
         self.go_on("other", None, learning_rate=0.5, logging_steps=1)
-        resumed = run_trainer(make_trainer(self.folder / "other", save_strategy="no"), self.checkpoint(8))
+        resumed = TinyRun(tiny_trainer(self.folder / "other", save_strategy="no"), self.checkpoint(8))
         self.assertEqual(resumed.trainer.state.best_model_checkpoint, self.checkpoint(4))

@@ -16,10 +16,7 @@ from transformers.trainer_callback import ExportableState
 
 
 if is_torch_available():
-    from tests.trainer.resume_state_helper import WORSENING, ResumeCase
-
-
-BOTH = [(False,), (True,)]
+    from tests.trainer.resume_state_helper import WORSENING, RecordedResumeCase
 
 
 class Counts(TrainerCallback, ExportableState):
@@ -92,12 +89,12 @@ class Rebuilds(Converts):
 
 
 @require_torch
-class ResumeCallbacksTest(ResumeCase):
+class ResumeCallbacksTest(RecordedResumeCase):
     def after_resume(self, before, after, **options):
         self.first(callbacks=before, **{name: value for name, value in options.items() if name != "older"})
         return self.resume(callbacks=after, **options)
 
-    @parameterized.expand(BOTH)
+    @parameterized.expand([(False,), (True,)])
     def test_early_stopping_comes_at_the_same_step_or_by_a_new_patience(self, older):
         self.assertEqual(self.first(callbacks=[EarlyStoppingCallback(5)], **WORSENING).steps[-1], 6)
         self.assertEqual(self.resume(older=older, callbacks=[EarlyStoppingCallback(5)], **WORSENING).steps, [5, 6])

@@ -8,11 +8,11 @@ from transformers.testing_utils import require_torch
 
 
 if is_torch_available():
-    from tests.trainer.resume_state_helper import ResumeCase, make_trainer, run_trainer
+    from tests.trainer.resume_state_helper import RecordedResumeCase, TinyRun, tiny_trainer
 
 
 @require_torch
-class ResumeChangesTest(ResumeCase):
+class ResumeChangesTest(RecordedResumeCase):
     def changes(self, run):
         return run.naming("in the checkpoint and is now")
 
@@ -38,8 +38,8 @@ class ResumeChangesTest(ResumeCase):
     def test_a_change_is_named_only_until_the_next_checkpoint(self):
         self.first()
         self.resume(max_steps=12, max_grad_norm=0.25)
-        third = make_trainer(self.folder / "third", max_steps=12, max_grad_norm=0.25)
-        self.assertEqual(self.changes(run_trainer(third, self.checkpoint(8, "second"))), [])
+        third = tiny_trainer(self.folder / "third", max_steps=12, max_grad_norm=0.25)
+        self.assertEqual(self.changes(TinyRun(third, self.checkpoint(8, "second"))), [])
 
     @parameterized.expand([("{",), ("[]",), (json.dumps({"version": 99, "step": 4}),), ('{"version": 1, "step": 3}',)])
     def test_a_record_that_cannot_be_used_is_named_and_passed_over(self, text):

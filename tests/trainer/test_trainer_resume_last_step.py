@@ -5,7 +5,7 @@ from transformers.testing_utils import require_torch
 
 
 if is_torch_available():
-    from tests.trainer.resume_state_helper import WORSENING, ResumeCase, comparable, make_trainer, run_trainer
+    from tests.trainer.resume_state_helper import WORSENING, RecordedResumeCase, TinyRun, comparable, tiny_trainer
 
 
 BY_EPOCH = {"logging_strategy": "epoch", "eval_strategy": "epoch", "metric_for_best_model": "loss"}
@@ -17,7 +17,7 @@ class StopsAfterStep4(TrainerCallback):
 
 
 @require_torch
-class ResumeLastStepTest(ResumeCase):
+class ResumeLastStepTest(RecordedResumeCase):
     def assert_stays_ended(self, unbroken, resumed):
         self.assertEqual((resumed.steps, resumed.weights), ([], unbroken.weights))
         self.assertEqual(comparable(resumed.trainer.state), comparable(unbroken.trainer.state))
@@ -39,10 +39,6 @@ class ResumeLastStepTest(ResumeCase):
         self.first(callbacks=[StopsAfterStep4()])
         self.assertEqual(self.resume(callbacks=[StopsAfterStep4()]).steps, [5, 6, 7, 8])
 
-    def test_a_run_that_is_shorter_than_its_checkpoint_takes_no_step(self):
-        self.first()
-        self.assertEqual(self.resume(max_steps=3).steps, [])
-
     def test_a_save_before_its_steps_log_and_evaluation(self):
         class SavesFirst(TrainerCallback):
             def on_step_end(_, args, state, control, **kwargs):
@@ -50,7 +46,7 @@ class ResumeLastStepTest(ResumeCase):
                     trainer._save_checkpoint(trainer.model, None)
 
         options = WORSENING | {"logging_steps": 3}
-        trainer = make_trainer(self.folder / "first", [EarlyStoppingCallback(4), SavesFirst()], **options)
-        unbroken = run_trainer(trainer)
+        trainer = tiny_trainer(self.folder / "first", [EarlyStoppingCallback(4), SavesFirst()], **options)
+        unbroken = TinyRun(trainer)
         resumed = self.resume(3, callbacks=[EarlyStoppingCallback(4)], **options)
         self.assertEqual(comparable(resumed.trainer.state), comparable(unbroken.trainer.state))

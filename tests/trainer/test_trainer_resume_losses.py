@@ -9,11 +9,12 @@ from transformers.testing_utils import require_torch
 
 
 if is_torch_available():
-    from tests.trainer.resume_state_helper import ResumeCase, Scored, comparable, make_trainer, run_trainer
+    from tests.trainer.resume_state_helper import RecordedResumeCase, TinyRun, comparable, tiny_trainer
+    from transformers import Trainer
 
 
 @require_torch
-class ResumeLossesTest(ResumeCase):
+class ResumeLossesTest(RecordedResumeCase):
     @parameterized.expand([({"logging_steps": 3},), ({"logging_strategy": "no"},), ({"logging_strategy": "epoch"},)])
     def test_the_log_is_the_unbroken_runs(self, args):
         args = args | {"save_steps": 1, "include_num_input_tokens_seen": "all"}
@@ -25,18 +26,18 @@ class ResumeLossesTest(ResumeCase):
     def test_a_resume_of_a_resume(self):
         unbroken = self.first(save_steps=2, logging_steps=7)
         self.resume(2, save_steps=2, logging_steps=7)
-        third = run_trainer(make_trainer(self.folder, save_steps=2, logging_steps=7), self.checkpoint(4, "second"))
+        third = TinyRun(tiny_trainer(self.folder, save_steps=2, logging_steps=7), self.checkpoint(4, "second"))
         self.assertEqual(comparable(third.trainer.state), comparable(unbroken.trainer.state))
 
     def test_a_step_that_is_saved_half_way_counts_once(self):
-        class SavesHalfWay(Scored):
+        class SavesHalfWay(Trainer):
             def _clip_grad_norm(self, model):
                 if self.state.global_step == 2:
                     self._save_checkpoint(model, None)
                 return super()._clip_grad_norm(model)
 
         args = {"gradient_accumulation_steps": 2, "logging_steps": 5, "include_num_input_tokens_seen": "all"}
-        unbroken = self.first(trainer_class=SavesHalfWay, **args)
+        unbroken = self.first(kind=SavesHalfWay, **args)
         self.assertEqual(comparable(self.resume(2, **args).trainer.state), comparable(unbroken.trainer.state))
 
     def test_an_older_checkpoint_counts_the_steps_that_it_logged(self):

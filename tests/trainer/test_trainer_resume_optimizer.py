@@ -9,10 +9,8 @@ from transformers.testing_utils import require_torch
 if is_torch_available():
     import torch
 
-    from tests.trainer.resume_state_helper import WORSENING, ResumeCase, Scored, make_older, make_trainer, run_trainer
-
-
-BOTH = [(False,), (True,)]
+    from tests.trainer.resume_state_helper import WORSENING, RecordedResumeCase, TinyRun, tiny_trainer
+    from transformers import Trainer
 
 
 def by_metric(kind="reduce_lr_on_plateau", **more):
@@ -21,8 +19,8 @@ def by_metric(kind="reduce_lr_on_plateau", **more):
 
 
 @require_torch
-class ResumeOptimizerTest(ResumeCase):
-    @parameterized.expand(BOTH)
+class ResumeOptimizerTest(RecordedResumeCase):
+    @parameterized.expand([(False,), (True,)])
     def test_new_settings_are_used_from_the_first_step_and_named_once(self, older):
         self.first()
         new = {"learning_rate": 0.02, "weight_decay": 0.3, "adam_beta2": 0.95, "adam_epsilon": 1e-5}
@@ -101,15 +99,15 @@ class ResumeOptimizerTest(ResumeCase):
         self.assertEqual((resumed.steps, resumed.groups[5]["amsgrad"]), ([5, 6, 7, 8], True))
 
     def test_the_same_trainer_again(self):
-        trainer = make_trainer(self.folder / "first", **by_metric())
-        unbroken = run_trainer(trainer)
-        again = run_trainer(trainer, self.checkpoint(4))
+        trainer = tiny_trainer(self.folder / "first", **by_metric())
+        unbroken = TinyRun(trainer)
+        again = TinyRun(trainer, self.checkpoint(4))
         self.assertEqual((again.rates, again.naming("is now")), (unbroken.rates[4:], []))
         trainer.args.learning_rate = 0.2
-        self.assertEqual(run_trainer(trainer, self.checkpoint(4)).rates[0], 0.2)
+        self.assertEqual(TinyRun(trainer, self.checkpoint(4)).rates[0], 0.2)
 
     def test_a_subclass_that_sets_its_own_rate_after_loading_keeps_it(self):
-        class SetsRate(Scored):
+        class SetsRate(Trainer):
             def _load_optimizer_and_scheduler(self, checkpoint):
                 super()._load_optimizer_and_scheduler(checkpoint)
                 self.lr_scheduler.base_lrs = [0.5, 0.5]
@@ -118,17 +116,16 @@ class ResumeOptimizerTest(ResumeCase):
 
         self.first(lr_scheduler_type="constant")
         for older in (False, True):
-            resumed = self.resume(older=older, lr_scheduler_type="constant", trainer_class=SetsRate)
+            resumed = self.resume(older=older, lr_scheduler_type="constant", kind=SetsRate)
             self.assertEqual(resumed.rates, [0.5] * 4)
 
     def test_a_checkpoint_of_the_model_alone_starts_both_afresh(self):
         self.first(save_only_model=True)
         self.assertEqual(self.resume(learning_rate=0.2).rates[0], 0.2)
-        make_older(self.checkpoint(4))
-        self.assertEqual(self.resume(learning_rate=0.2).rates[0], 0.2)
+        self.assertEqual(self.resume(older=True, learning_rate=0.2).rates[0], 0.2)
 
     def test_deepspeed_is_left_to_itself_and_that_is_said(self):
-        class LooksLikeDeepSpeed(Scored):
+        class LooksLikeDeepSpeed(Trainer):
             def _prepare_for_training(self, *args):
                 engine = {
                     "deepspeed_init": lambda *_, **__: (None, None),
@@ -143,6 +140,6 @@ class ResumeOptimizerTest(ResumeCase):
                     return super()._prepare_for_training(*args)
 
         self.first()
-        resumed = self.resume(learning_rate=0.2, warmup_steps=1, trainer_class=LooksLikeDeepSpeed)
+        resumed = self.resume(learning_rate=0.2, warmup_steps=1, kind=LooksLikeDeepSpeed)
         self.assertEqual(resumed.trainer.lr_scheduler.base_lrs, [0.1, 0.1])
         self.assertEqual([len(resumed.naming(name, "DeepSpeed")) for name in ("learning_rate", "warmup")], [1, 1])

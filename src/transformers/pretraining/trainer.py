@@ -12,7 +12,7 @@ from ..trainer import DEFAULT_PROGRESS_CALLBACK
 from ..trainer_callback import PrinterCallback, TrainerCallback, TrainerControl, TrainerState
 from ..trainer_non_finite import NonFiniteLossCallback
 from ..trainer_resume.changes import Changes, Differences
-from ..trainer_resume.checksums import JIT_MARK_NAME
+from ..trainer_resume.whole_checkpoints import JIT_MARK_NAME
 from ..trainer_utils import PREFIX_CHECKPOINT_DIR, TrainOutput
 from ..training_args import TrainingArguments
 from ..utils import hf_api
@@ -111,7 +111,7 @@ class PretrainingTrainer(DenoisingTrainer):
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "train_loss" in logs:
             logs["train_tokens"] = self._count_tokens()
-            if self.state.global_step == self._initial_global_step and not self._running_losses.earlier_steps:
+            if self.state.global_step == self._initial_global_step and not self._earlier_loss_steps:
                 del logs["train_loss"]
         super().log(logs, start_time)
 

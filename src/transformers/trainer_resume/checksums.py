@@ -5,12 +5,11 @@ import os
 from pathlib import Path
 
 from ..utils.durable_files import checksum, sync, write_durably
+from .whole_checkpoints import JIT_MARK_NAME
 
 
 CHECKSUMS_NAME = "checksums.json"
 FORMAT_VERSION = 1
-# It is there only while the checkpoint is being written.
-JIT_MARK_NAME = "checkpoint-is-incomplete.txt"
 
 
 def write_checksums(checkpoint: str | os.PathLike) -> None:

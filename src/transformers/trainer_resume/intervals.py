@@ -3,23 +3,13 @@
 import copy
 import math
 
-from ..trainer_callback import TrainerState
 from ..training_args import TrainingArguments
-from .changes import INTERVAL_ARGUMENTS, Changes
 
 
-def with_resumed_intervals(
-    args: TrainingArguments, state: TrainerState, max_steps: int, changes: Changes
-) -> TrainingArguments:
-    """A copy of `args` with each interval in steps. One that has not changed is `state`'s, which a callback may set."""
+def with_intervals_in_steps(args: TrainingArguments, max_steps: int) -> TrainingArguments:
+    """A copy of `args` in which no interval is a share of the run, so that it can be compared with a checkpoint's."""
     resumed = copy.copy(args)
-    for name in INTERVAL_ARGUMENTS:
-        if (steps := getattr(args, name)) is None:
-            continue
-        is_share = steps < 1
-        if changes.before and name not in changes.arguments and not (is_share and changes.is_length_new):
-            steps = getattr(state, name)
-        elif is_share:
-            steps = math.ceil(max_steps * steps)
-        setattr(resumed, name, steps)
+    for name in ("logging_steps", "eval_steps", "save_steps"):
+        if (steps := getattr(args, name)) is not None and steps < 1:
+            setattr(resumed, name, math.ceil(max_steps * steps))
     return resumed

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from ..trainer_callback import TrainerState
 from ..training_args import ParallelMode
 from ..utils import logging
 
@@ -63,33 +62,23 @@ def _read(checkpoint: str, step: int) -> dict[int, _Sums]:
     return found
 
 
-def _told_by_log(state: TrainerState) -> _Sums:
-    """For a checkpoint without sums. Each logged loss is the mean since the one before; the rest are not known."""
-    entries = (entry for entry in state.log_history if isinstance(entry.get("loss"), int | float))
-    means = {int(entry["step"]): entry["loss"] for entry in entries if entry.get("step")}
-    logged = sum(means[step] * (step - before) for before, step in zip([0, *means], means))
-    step = state.global_step
-    return _Sums(step, step, logged, 0.0, step - max(means, default=0), state.num_input_tokens_seen, state.total_flos)
-
-
 class RunningLosses:
     """
     Saves and restores the sums that a [`Trainer`] keeps in its own attributes.
 
     Attributes:
-        earlier_steps (`int`): How many steps from before the resume are in the sums.
         last_update (`tuple`): The gradient norm and the learning rate of the last step.
     """
 
     def __init__(self) -> None:
-        self.earlier_steps = self._uncounted_steps = 0
+        self._uncounted_steps = 0
         self.last_update: tuple[Any, float | None] = (None, None)
         self._before_step: _Sums | None = None
         self._has_begun = False
 
     def begin(self, trainer: Any, checkpoint: str | None) -> None:
-        """Comes after the Trainer has set its sums to zero."""
-        self.earlier_steps = self._uncounted_steps = 0
+        """Comes after the Trainer has taken its sums from the log. Those stay if the checkpoint has no others."""
+        self._uncounted_steps = 0
         self.last_update, self._before_step, self._has_begun = (None, None), None, True
         if checkpoint is None:
             return
@@ -107,13 +96,14 @@ class RunningLosses:
             own_flos = sum(each.own_flos for each in found.values()) / args.world_size
             sums = replace(found[min(found)], unlogged=unlogged, own_flos=own_flos)
         else:
-            sums = _told_by_log(state)
+            uncounted_steps = state.global_step - trainer._earlier_loss_steps
+            sums = replace(self._sums(trainer), uncounted_steps=uncounted_steps, own_flos=0.0)
 
         trainer._tr_loss += sums.unlogged
         trainer._total_loss_scalar, trainer._globalstep_last_logged = sums.logged, sums.logged_step
         trainer._initial_num_input_tokens_seen = state.num_input_tokens_seen = sums.tokens
         state.total_flos, trainer.current_flos = sums.flos, sums.own_flos
-        self.earlier_steps, self._uncounted_steps = sums.step - sums.uncounted_steps, sums.uncounted_steps
+        trainer._earlier_loss_steps, self._uncounted_steps = sums.step - sums.uncounted_steps, sums.uncounted_steps
         self.last_update = (sums.grad_norm, sums.learning_rate)
 
     def _sums(self, trainer: Any) -> _Sums:

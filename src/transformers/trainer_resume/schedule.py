@@ -1,8 +1,6 @@
 """Puts a resumed run on the learning rate schedule that it was given, at the step that it has reached."""
 
 import copy
-import math
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,6 +13,7 @@ from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 from ..optimization import GreedyLR
 from ..utils import check_torch_load_is_safe
 from .changes import METRIC_ARGUMENTS, SCHEDULE_ARGUMENTS, Changes, Differences, differences, plain
+from .rate_curve import is_off_its_curve, step_to
 
 
 DEEPSPEED_EFFECT = "DeepSpeed restores its optimizer and schedule from the checkpoint, so this may have no effect."
@@ -65,10 +64,6 @@ def peek(path: Path) -> Any:
         return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except Exception:  # Whoever loads the file in earnest reports what is wrong with it.
         return None
-
-
-def _are_close(first: Any, second: Any) -> bool:
-    return len(first) == len(second) and all(math.isclose(a, b, rel_tol=1e-6) for a, b in zip(first, second))
 
 
 class ResumedSchedule:
@@ -130,19 +125,14 @@ class ResumedSchedule:
             changes.say(f"Under the new settings, step {step:,} has a rate of {rate:.4g}, not {loaded_rate:.4g}.")
 
     def _is_off_its_curve(self) -> bool:
-        """A `LambdaLR`'s function is not saved, so only its value at the checkpoint's step can show that it is new."""
-        scheduler, changes = self._scheduler, self._changes
-        if type(scheduler) is not LambdaLR or not self.saved:
+        changes = self._changes
+        if not self.saved:
             return False
         if changes.before and self._trainer._created_lr_scheduler:
             if not (changes.is_length_new or changes.among(*SCHEDULE_ARGUMENTS, "optim_args")):
                 return False
-        factors = [function(scheduler.last_epoch) for function in scheduler.lr_lambdas]
-        # A callback may have set the present rates, or the base rates, since the scheduler's last step.
-        bases = (scheduler.base_lrs, [rates.get("initial_lr", 0) for rates in self._given_rates])
-        curves = [[base * factor for base, factor in zip(each, factors)] for each in bases]
-        rates = (scheduler.get_last_lr(), [group["lr"] for group in self._groups])
-        return not any(_are_close(curve, each) for curve in curves for each in rates)
+        first_rates = [rates.get("initial_lr", 0) for rates in self._given_rates]
+        return is_off_its_curve(self._scheduler, self._groups, first_rates)
 
     def _reset_rates(self) -> None:
         for group, rates in zip(self._groups, self._given_rates):
@@ -155,17 +145,9 @@ class ResumedSchedule:
         loaded_bases = getattr(scheduler, "base_lrs", None)
         self._reset_rates()
         scheduler.load_state_dict(self._given)
-        first = max(getattr(scheduler, "last_epoch", 0), 0)
-        if type(scheduler) is LambdaLR:
-            if not self.has_new_rate and loaded_bases is not None:
-                scheduler.base_lrs = loaded_bases  # A callback may have lowered them.
-            # Its rate does not depend on the one before, so one step is enough.
-            scheduler.last_epoch = first = step - 1
-            scheduler._step_count = step
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", message=r".*`optimizer\.step\(\)`")
-            for _ in range(first, step):
-                scheduler.step()
+        if type(scheduler) is LambdaLR and not self.has_new_rate and loaded_bases is not None:
+            scheduler.base_lrs = loaded_bases  # A callback may have lowered them.
+        step_to(scheduler, step)
 
     def _follow_metric(self, is_afresh: bool) -> None:
         scheduler = self._scheduler

@@ -1,6 +1,5 @@
 """Files that survive a crash, and checksums that tell whether they have."""
 
-import hashlib
 import os
 from pathlib import Path
 
@@ -9,8 +8,11 @@ def checksum(path: str | os.PathLike) -> str:
     """The file's XXH3 hash, which is several times as fast to compute as a disk is to read. It finds accidents only."""
     import xxhash
 
+    digest, block = xxhash.xxh3_128(), bytearray(2**18)
     with open(path, "rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+        while size := file.readinto(block):
+            digest.update(memoryview(block)[:size])
+    return digest.hexdigest()
 
 
 def sync(*paths: Path) -> None:
