@@ -54,7 +54,6 @@ class SafeSavesTest(TornCheckpointCase):
 
     def test_rotation_leaves_something_to_resume_from_beside_a_marked_checkpoint(self):
         (self.newest / "checkpoint-is-incomplete.txt").touch()
-        self.assertEqual(self.last(), "checkpoint-2")
         rotate_checkpoints(self.folder, save_total_limit=1)
         self.assertEqual(self.go_on().weights, self.expected)
 

@@ -20,8 +20,12 @@ class WholeCheckpointsTest(TornCheckpointCase):
         self.assertEqual((resumed.weights, len(resumed.naming("checkpoint-3", name))), (self.expected, 1))
 
     @parameterized.expand([("optimizer.pt", bytes(5000)), ("tokenizer.json", b'{"version": "1'), ("config.json", b"")])
-    def test_damage_that_shows_without_checksums(self, name, content):
+    def test_other_damage(self, name, content):
         (self.newest / name).write_bytes(content)
+        self.assertEqual(self.last(), "checkpoint-2")
+
+    def test_mark_of_a_checkpoint_on_a_signal(self):
+        (self.newest / "checkpoint-is-incomplete.txt").touch()
         self.assertEqual(self.last(), "checkpoint-2")
 
     def test_torn_checkpoint_given_by_name(self):
