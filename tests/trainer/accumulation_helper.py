@@ -1,9 +1,6 @@
-"""Tiny models and one-step runs for the accumulation tests. Under `torchrun`, runs a step and saves the results."""
+"""Tiny models and one-step runs for the accumulation tests."""
 
 import gc
-import os
-import subprocess
-import sys
 import tempfile
 from contextlib import contextmanager
 
@@ -232,17 +229,6 @@ class OwnLoss(Trainer):
         return (loss, outputs) if return_outputs else loss
 
 
-class DiffersByProcess(OwnLoss):
-    """Only one process goes through `Trainer.compute_loss`."""
-
-    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
-        if self.args.process_index == 0:
-            return Trainer.compute_loss(self, model, inputs, return_outputs, num_items_in_batch)
-        outputs = model(**inputs)
-        loss = 2 * cross_entropy(outputs["logits"], inputs["labels"], reduction="sum") / num_items_in_batch
-        return (loss, outputs) if return_outputs else loss
-
-
 class AccumulationCase(TestCasePlus):
     def assert_same_step(self, actual, expected):
         self.assertAlmostEqual(actual[0] / expected[0], 1, delta=1e-5)
@@ -254,28 +240,3 @@ class AccumulationCase(TestCasePlus):
         expected = whole_batch(model, rows)
         with self.assertNoLogs(LOGGER, "WARNING"):
             self.assert_same_step(one_step(model, rows, 4, 4, **options), expected)
-
-    def assert_two_processes_accumulate(self, cases, evaluate):
-        """Each case is the name of a model, or that and the name of a Trainer with a colon between."""
-        path = os.path.join(self.get_auto_remove_tmp_dir(), "results.pt")
-        launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-        command = [*launcher, "--nproc-per-node=2", __file__, path, *cases]
-        run = subprocess.run(command, capture_output=True, text=True, env=self.get_env(), timeout=600)
-        self.assertEqual(run.returncode, 0, run.stderr)
-        for case, (loss, gradient, eval_loss) in torch.load(path, weights_only=True).items():
-            with self.subTest(case):
-                name = case.partition(":")[0]
-                expected = whole_batch(make_model(name), make_rows(name))
-                self.assert_same_step((loss, gradient, evaluate and eval_loss), expected)
-
-
-if __name__ == "__main__":
-    path, *cases = sys.argv[1:]
-    results = {}
-    for case in cases:
-        name, _, trainer = case.partition(":")
-        trainer_class = globals()[trainer or "Trainer"]
-        results[case] = one_step(make_model(name), make_rows(name), 2, 4, trainer_class, ddp_backend="gloo")
-    if torch.distributed.get_rank() == 0:
-        torch.save(results, path)
-    torch.distributed.destroy_process_group()

@@ -141,13 +141,3 @@ class StepLossTest(AccumulationCase):
         self.assert_same_step(
             *(one_step(model, rows, *shape, collator=collate, evaluate=False) for shape in ((4, 4), (16, 1)))
         )
-
-    def test_two_processes(self):
-        cases = [
-            "no_kwargs_shifted",
-            "no_kwargs_summed",
-            "no_kwargs_shortcut",
-            "plain:OwnLoss",
-            "no_kwargs_plain:OwnLoss",
-        ]
-        self.assert_two_processes_accumulate(cases, evaluate=False)

@@ -1,0 +1,64 @@
+"""Two processes that accumulate give the step of one batch. Under `torchrun`, runs each case and saves the results."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+from tests.trainer.accumulation_helper import (
+    AccumulationCase,
+    OwnLoss,
+    cross_entropy,
+    make_model,
+    make_rows,
+    one_step,
+    whole_batch,
+)
+from transformers import Trainer
+
+
+class DiffersByProcess(OwnLoss):
+    """Only one process goes through `Trainer.compute_loss`."""
+
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        if self.args.process_index == 0:
+            return Trainer.compute_loss(self, model, inputs, return_outputs, num_items_in_batch)
+        outputs = model(**inputs)
+        loss = 2 * cross_entropy(outputs["logits"], inputs["labels"], reduction="sum") / num_items_in_batch
+        return (loss, outputs) if return_outputs else loss
+
+
+FAMILIES = ["bert", "prophetnet", "bart_decoder", "t5", "llama", "ctc_mean", "ctc_sum"]
+OWN_MODELS = ["shifted", "class_weights", "shortcut", "divides_by_item"]
+GIVEN_THE_COUNT = [(name, Trainer) for name in FAMILIES + OWN_MODELS] + [("plain", DiffersByProcess)]
+NOT_GIVEN_THE_COUNT = [
+    ("no_kwargs_shifted", Trainer),
+    ("no_kwargs_summed", Trainer),
+    ("no_kwargs_shortcut", Trainer),
+    ("plain", OwnLoss),
+    ("no_kwargs_plain", OwnLoss),
+]
+CASES = GIVEN_THE_COUNT + NOT_GIVEN_THE_COUNT
+
+
+class TwoProcessesTest(AccumulationCase):
+    def test_each_case_equals_one_batch(self):
+        path = Path(self.get_auto_remove_tmp_dir(), "results.pt")
+        launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+        command = [*launcher, "--nproc-per-node=2", "-m", "tests.fork.test_accumulation_processes", path]
+        run = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2], timeout=600)
+        self.assertEqual(run.returncode, 0, run.stderr)
+        results = torch.load(path, weights_only=True)
+        for (name, trainer_class), (loss, gradient, eval_loss) in zip(CASES, results, strict=True):
+            with self.subTest(f"{name} under {trainer_class.__name__}"):
+                # Evaluation weighs only the loss of a model that is given the count.
+                actual = (loss, gradient, (name, trainer_class) in GIVEN_THE_COUNT and eval_loss)
+                self.assert_same_step(actual, whole_batch(make_model(name), make_rows(name)))
+
+
+if __name__ == "__main__":
+    results = [one_step(make_model(name), make_rows(name), 2, 4, each, ddp_backend="gloo") for name, each in CASES]
+    if torch.distributed.get_rank() == 0:
+        torch.save(results, sys.argv[1])
+    torch.distributed.destroy_process_group()
