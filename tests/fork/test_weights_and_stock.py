@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.fork.test_weights_of_last_step import DamagesTheBest
 from tests.trainer.test_trainer_beside_adapters import unfrozen
-from tests.trainer.test_trainer_last_weights import DamagesTheBest
-from tests.trainer.weights_helper import adapted, assert_same, lora, make_trainer, tiny, warnings_said, weights
+from tests.trainer.weights_helper import adapted, assert_same, lora, recording_trainer, tiny, warnings_said, weights
 from transformers import MixtralForCausalLM
 from transformers.testing_utils import get_torch_dist_unique_port, slow
 
@@ -23,7 +23,7 @@ BUILDERS = {
 
 
 def assert_resumes(build, run, unbroken):
-    trainer = make_trainer(build(1), f"{run}-again", save_strategy="no")
+    trainer = recording_trainer(build(1), f"{run}-again", save_strategy="no")
     with warnings_said() as said:
         trainer.train(f"{run}/checkpoint-1")
     assert_same(trainer.at[1], unbroken[1])
@@ -32,24 +32,24 @@ def assert_resumes(build, run, unbroken):
 
 def on_stock(folder):
     for name, build in BUILDERS.items():
-        trainer = make_trainer(build(0), f"{folder}/{name}")
+        trainer = recording_trainer(build(0), f"{folder}/{name}")
         trainer.train()
         torch.save(trainer.at, f"{folder}/{name}.pt")
-    trainer = make_trainer(unfrozen(1), f"{folder}/again")
+    trainer = recording_trainer(unfrozen(1), f"{folder}/again")
     trainer.train(f"{folder}/ours/checkpoint-1")
     torch.save(trainer.at, f"{folder}/ours.pt")
 
 
 def in_each_process(folder):
     for name, build in (BUILDERS | {"unfrozen": unfrozen}).items():
-        trainer = make_trainer(build(0), f"{folder}/{name}", best=True)
+        trainer = recording_trainer(build(0), f"{folder}/{name}", best=True)
         trainer.train()
         assert_same(weights(trainer.model), trainer.at[1])
         resumed, said = assert_resumes(build, f"{folder}/{name}", trainer.at)
         assert_same(resumed[2], trainer.at[2])
         assert not said, said
 
-    trainer = make_trainer(tiny("mixtral"), f"{folder}/damaged", best=True, save_strategy="best")
+    trainer = recording_trainer(tiny("mixtral"), f"{folder}/damaged", best=True, save_strategy="best")
     trainer.add_callback(DamagesTheBest("absent"))
     with pytest.raises(ValueError, match="lm_head.weight"):
         trainer.train()
@@ -61,7 +61,7 @@ def in_each_process(folder):
 
 @slow
 def test_checkpoints_cross_in_both_directions(tmp_path, run_stock):
-    ours = make_trainer(unfrozen(0), tmp_path / "ours")
+    ours = recording_trainer(unfrozen(0), tmp_path / "ours")
     ours.train()
     run_stock(Path(__file__), "on_stock", tmp_path)
     for name, build in BUILDERS.items():

@@ -1,55 +1,33 @@
-from pathlib import Path
+import os
+from copy import deepcopy
 
 import torch
-from parameterized import parameterized
 
-from tests.trainer.weights_helper import WeightsCase, assert_same, edit_weights, make_trainer, tiny, weights, without
-from transformers import MixtralForCausalLM, Trainer, TrainerCallback
-from transformers.testing_utils import require_torch
-
-
-DAMAGES = {
-    "absent": lambda folder: edit_weights(folder, without("lm_head")),
-    "misshapen": lambda folder: edit_weights(folder, lambda saved: saved | {"lm_head.weight": torch.ones(2)}),
-    "unreadable": lambda folder: Path(folder, "model.safetensors").write_bytes(b"torn"),
-}
-
-
-class DamagesTheBest(TrainerCallback):
-    def __init__(self, kind):
-        self.kind = kind
-
-    def on_step_begin(self, args, state, control, **kwargs):
-        if state.global_step == 1 and args.should_save:
-            DAMAGES[self.kind](state.best_model_checkpoint)
+from transformers import BertConfig, BertForMaskedLM, Trainer, TrainerCallback, TrainingArguments
+from transformers.testing_utils import TestCasePlus, require_torch
 
 
 @require_torch
-class LastWeightsTest(WeightsCase):
-    @parameterized.expand([(kind, "best", "last-weights") for kind in DAMAGES] + [("absent", "steps", "checkpoint-2")])
-    def test_nothing_is_lost(self, kind, save_strategy, kept):
-        folder = Path(self.get_auto_remove_tmp_dir())
-        trainer = make_trainer(tiny("mixtral"), folder, best=True, save_strategy=save_strategy, save_total_limit=1)
-        trainer.add_callback(DamagesTheBest(kind))
-        self.assertRaisesRegex(Exception, "header" if kind == "unreadable" else "lm_head.weight", trainer.train)
-        assert_same(weights(trainer.model), trainer.at[2])
-        self.assertEqual(sorted(path.name for path in folder.iterdir()), ["checkpoint-1", kept])
-        assert_same(weights(MixtralForCausalLM.from_pretrained(folder / kept)), trainer.at[2])
+class TrainerLastWeightsTest(TestCasePlus):
+    def test_they_outlive_a_best_checkpoint_that_does_not_fit(self):
+        model, other = (BertForMaskedLM(BertConfig(vocab_size=n, hidden_size=12, num_hidden_layers=1)) for n in (8, 9))
+        last = {}
 
-    def test_the_best_weights_are_not_passed_off_as_the_last(self):
-        class FailsAfterLoading(Trainer):
-            def _load_best_model(self):
-                super()._load_best_model()
-                raise ZeroDivisionError
+        class SpoilsTheBest(TrainerCallback):
+            def on_step_end(self, args, state, control, **kwargs):
+                if state.global_step == 2:
+                    other.save_pretrained(state.best_model_checkpoint)
+                    last.update(deepcopy(model.state_dict()))
 
-        folder = Path(self.get_auto_remove_tmp_dir())
-        trainer = make_trainer(tiny("llama"), folder, None, FailsAfterLoading, best=True, save_strategy="best")
-        self.assertRaises(ZeroDivisionError, trainer.train)
-        self.assertEqual([path.name for path in folder.iterdir()], ["checkpoint-1"])
+        folder = self.get_auto_remove_tmp_dir()
+        # The metric never improves, so only the first step is saved.
+        best = {"load_best_model_at_end": True, "metric_for_best_model": "score", "save_strategy": "best"}
+        args = TrainingArguments(folder, max_steps=2, eval_strategy="steps", eval_steps=1, use_cpu=True, **best)
+        rows = [{"input_ids": [5, 6, 7], "labels": [5, 6, 7]}] * 16
+        trainer = Trainer(model, args, train_dataset=rows, eval_dataset=rows, compute_metrics=lambda _: {"score": 1})
+        trainer.add_callback(SpoilsTheBest())
+        self.assertRaisesRegex(RuntimeError, "word_embeddings", trainer.train)
 
-    @parameterized.expand(["mixtral", "marian"])
-    def test_a_sound_checkpoint_costs_no_copy_of_the_model(self, family):
-        from transformers.trainer_resume.last_weights import _tensors_at_risk
-
-        checkpoint, _ = self.trained(model := tiny(family))
-        self.assertEqual(_tensors_at_risk(model, checkpoint), [])
+        self.assertEqual(sorted(os.listdir(folder)), ["checkpoint-1", "last-weights"])
+        for kept in (model, BertForMaskedLM.from_pretrained(os.path.join(folder, "last-weights"))):
+            torch.testing.assert_close(kept.state_dict(), last, rtol=0, atol=0)

@@ -1,9 +1,9 @@
 """Tiny models, and runs whose weights are known at each checkpoint."""
 
 import gc
-import logging
 import warnings
 from contextlib import contextmanager
+from logging import WARNING, Handler
 from pathlib import Path
 
 import torch
@@ -73,7 +73,7 @@ def without(part):
 def warnings_said():
     """What Trainer logs as a warning, but for changed settings, and what any library warns of keys."""
     said = []
-    handler = logging.Handler(logging.WARNING)
+    handler = Handler(WARNING)
     handler.addFilter(lambda record: "trainer" in record.name and not record.name.endswith(".changes"))
     handler.emit = lambda record: said.append(record.getMessage())
     transformers.logging.add_handler(handler)
@@ -82,7 +82,7 @@ def warnings_said():
             yield said
         said += [str(each.message) for each in caught if "keys" in str(each.message)]
     finally:
-        logging.getLogger("transformers").removeHandler(handler)
+        transformers.logging.get_logger().removeHandler(handler)
 
 
 class Snapshots(TrainerCallback):
@@ -95,7 +95,7 @@ class Snapshots(TrainerCallback):
     on_step_end = on_train_begin
 
 
-def make_trainer(model, folder, rows=None, trainer_class=Trainer, best=False, **changes):
+def recording_trainer(model, folder, rows=None, trainer_class=Trainer, best=False, **changes):
     """A run of two steps that saves both. Under `best`, the first of them is the best."""
     args = {"max_steps": 2, "save_steps": 1, "learning_rate": 0.01, "use_cpu": True, "disable_tqdm": True}
     args |= {"per_device_train_batch_size": 2, "remove_unused_columns": False, "label_names": ["labels"]}
@@ -125,13 +125,13 @@ class WeightsCase(TestCasePlus):
 
     def trained(self, model, **kwargs):
         """The first checkpoint of a run, and the model's weights by step."""
-        trainer = make_trainer(model, self.get_auto_remove_tmp_dir(), **kwargs)
+        trainer = recording_trainer(model, self.get_auto_remove_tmp_dir(), **kwargs)
         trainer.train()
         self.assertTrue(any(not torch.equal(value, trainer.at[2][name]) for name, value in trainer.at[1].items()))
         return f"{trainer.args.output_dir}/checkpoint-1", trainer.at
 
     def resumed(self, model, checkpoint, **kwargs):
-        trainer = make_trainer(model, self.get_auto_remove_tmp_dir(), save_strategy="no", **kwargs)
+        trainer = recording_trainer(model, self.get_auto_remove_tmp_dir(), save_strategy="no", **kwargs)
         trainer.train(checkpoint)
         return trainer.at
 

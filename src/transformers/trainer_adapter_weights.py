@@ -9,23 +9,33 @@ import torch
 from torch import nn
 from torch.nn.modules.module import _IncompatibleKeys
 
-from ..trainer_utils import _is_peft_model
-from ..utils import ADAPTER_SAFE_WEIGHTS_NAME, ADAPTER_WEIGHTS_NAME
-from .saved_weights import WEIGHT_FILES, holds_whole_weights, unwrapped, wrapper_prefix
+from .trainer_utils import _is_peft_model
+from .utils import (
+    ADAPTER_SAFE_WEIGHTS_NAME,
+    ADAPTER_WEIGHTS_NAME,
+    SAFE_WEIGHTS_INDEX_NAME,
+    SAFE_WEIGHTS_NAME,
+    WEIGHTS_INDEX_NAME,
+    WEIGHTS_NAME,
+    is_sagemaker_mp_enabled,
+)
 
 
 if TYPE_CHECKING:
-    from ..trainer import Trainer
+    from .trainer import Trainer
 
 
 def _holds_any(folder: str, names: tuple[str, ...]) -> bool:
     return any(os.path.isfile(os.path.join(folder, name)) for name in names)
 
 
-def has_adapters(model: nn.Module) -> bool:
-    """Whether saving `model` writes its adapters, and not the rest."""
-    inner = unwrapped(model)
-    return _is_peft_model(inner) or getattr(inner, "_hf_peft_config_loaded", False)
+def inner_model(model: nn.Module) -> tuple[str, Any]:
+    """What `torch.compile` and data parallelism put before the model's names, and the model within them."""
+    prefix = ""
+    while "_orig_mod" in model._modules or isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
+        name, model = next(model.named_children())
+        prefix += f"{name}."
+    return prefix, model
 
 
 def _active_adapters(model: Any) -> list[str]:
@@ -44,10 +54,22 @@ def adapter_folders(model: Any, checkpoint: str) -> dict[str, str]:
     return folders
 
 
-def holds_only_adapters(trainer: Trainer, model: nn.Module, checkpoint: str) -> bool:
-    if not (holds_whole_weights(trainer) and has_adapters(model) and os.path.isdir(checkpoint)):
+def holds_only_adapters(trainer: Trainer, model: nn.Module, checkpoint: str, with_networks: bool = False) -> bool:
+    """
+    Whether `checkpoint` has adapters in place of a model, and no backend that shards the model has to load them.
+
+    A model with a `prompt_network` counts only under `with_networks`, since its adapters alone do not restore it.
+    """
+    is_sharded = trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled or trainer.is_fsdp_xla_enabled
+    if is_sharded or trainer.is_distributed_loading_by_transformers or is_sagemaker_mp_enabled():
         return False
-    return not _holds_any(checkpoint, WEIGHT_FILES) and bool(adapter_folders(unwrapped(model), checkpoint))
+    _, inner = inner_model(model)
+    if not (_is_peft_model(inner) or getattr(inner, "_hf_peft_config_loaded", False)) or not os.path.isdir(checkpoint):
+        return False
+    if not with_networks and any(prompt_network(inner, name) for name in inner.peft_config):
+        return False
+    whole = (SAFE_WEIGHTS_NAME, WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME, WEIGHTS_INDEX_NAME)
+    return not _holds_any(checkpoint, whole) and bool(adapter_folders(inner, checkpoint))
 
 
 def prompt_network(model: Any, name: str) -> dict[str, nn.Parameter]:
@@ -100,15 +122,9 @@ def load_adapters(model: nn.Module, checkpoint: str, is_resume: bool) -> _Incomp
     """
     Restores the adapters in place. Which of them are active, and which parameters are trained, stays as it is.
 
-    Args:
-        model (`nn.Module`):
-            A `PeftModel` or a model after `add_adapter`, compiled or not.
-        checkpoint (`str`):
-            The folder.
-        is_resume (`bool`):
-            Whether training goes on. Only then does the model gain the saved adapters that it lacks.
+    Only on a resume does the model gain the saved adapters that it lacks.
     """
-    inner = unwrapped(model)
+    prefix, inner = inner_model(model)
     active, folders = _active_adapters(inner), adapter_folders(inner, checkpoint)
     missing: list[str] = []
     unexpected: list[str] = []
@@ -127,4 +143,4 @@ def load_adapters(model: nn.Module, checkpoint: str, is_resume: bool) -> _Incomp
         inner.set_adapter(active[0])  # `from_pretrained` freezes the adapter that it loads.
     unsaved = inner.peft_config.keys() - folders.keys()
     missing += [key for key, each in parameters.items() if each.requires_grad and unsaved.intersection(key.split("."))]
-    return _IncompatibleKeys([wrapper_prefix(model) + key for key in missing], unexpected)
+    return _IncompatibleKeys([prefix + key for key in missing], unexpected)

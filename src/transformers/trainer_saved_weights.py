@@ -5,21 +5,17 @@ Loads a checkpoint's tensors into a model that exists, as the inverse of saving 
 a checkpoint has depends on how the saved model was built, so it is read off the names.
 """
 
-from __future__ import annotations
-
-import json
-import os
 from collections.abc import Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.modules.module import _IncompatibleKeys
 
-from ..conversion_mapping import get_model_conversion_mapping
-from ..core_model_loading import (
+from .conversion_mapping import get_model_conversion_mapping
+from .core_model_loading import (
     WeightConverter,
     WeightRenaming,
     WeightTransform,
@@ -27,31 +23,13 @@ from ..core_model_loading import (
     rename_source_key,
     revert_weight_conversion,
 )
-from ..modeling_utils import PreTrainedModel, load_state_dict
-from ..utils import (
-    SAFE_WEIGHTS_INDEX_NAME,
-    SAFE_WEIGHTS_NAME,
-    WEIGHTS_INDEX_NAME,
-    WEIGHTS_NAME,
-    is_sagemaker_mp_enabled,
-    logging,
-)
-
-
-if TYPE_CHECKING:
-    from ..trainer import Trainer
+from .modeling_utils import PreTrainedModel
+from .utils import logging
 
 
 logger = logging.get_logger(__name__)
 
-WEIGHT_FILES = (SAFE_WEIGHTS_NAME, WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME, WEIGHTS_INDEX_NAME)
 _COMPILED = "_orig_mod."
-
-
-def holds_whole_weights(trainer: Trainer) -> bool:
-    """Whether each process has all of the model. Whatever shards a model also saves and loads it."""
-    is_sharded = trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled or trainer.is_fsdp_xla_enabled
-    return not (is_sharded or trainer.is_distributed_loading_by_transformers or is_sagemaker_mp_enabled())
 
 
 def wrapper_prefix(model: nn.Module) -> str:
@@ -68,18 +46,6 @@ def unwrapped(model: nn.Module) -> Any:
 def named_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
     """The parameters and buffers themselves, under each of their names."""
     return dict(model.named_parameters(remove_duplicate=False)) | dict(model.named_buffers(remove_duplicate=False))
-
-
-def read_saved_weights(checkpoint: str) -> dict[str, Any]:
-    """The tensors of all shards, mapped from the disk. Empty if `checkpoint` has no file of weights."""
-    path = next(filter(os.path.isfile, (os.path.join(checkpoint, name) for name in WEIGHT_FILES)), None)
-    if path is None:
-        return {}
-    if not path.endswith(".json"):
-        return load_state_dict(path)
-    with open(path, encoding="utf-8") as index:
-        shards = sorted(set(json.load(index)["weight_map"].values()))
-    return {name: each for shard in shards for name, each in load_state_dict(os.path.join(checkpoint, shard)).items()}
 
 
 def _on_meta(value: Any) -> Any:
@@ -207,14 +173,8 @@ def load_saved_weights(model: nn.Module, saved: Mapping[str, Any]) -> _Incompati
     """
     Copies the `saved` tensors into those of `model`, and converts one group of them at a time.
 
-    Args:
-        model (`nn.Module`):
-            Any model, compiled or not. Everything goes through its `load_state_dict`.
-        saved (`Mapping[str, Any]`):
-            The checkpoint's tensors, under the checkpoint's names.
-
-    Returns:
-        `NamedTuple`: The `missing_keys` under the model's names, and the `unexpected_keys` under the checkpoint's.
+    Everything goes through the model's `load_state_dict`. Returns the `missing_keys` under the model's names, and the
+    `unexpected_keys` under the checkpoint's.
     """
     placement = place_saved_weights(model, saved)
     taken = named_tensors(model).keys() | placement.arrivals.keys()

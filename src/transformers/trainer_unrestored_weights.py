@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 from torch.nn.modules.module import _IncompatibleKeys
 
-from ..utils import logging
-from .false_alarms import matching
-from .saved_weights import holds_whole_weights, named_tensors, unwrapped
+from .trainer_false_alarms import left_out_on_save, matching
+from .trainer_saved_shards import holds_whole_weights, read_saved_weights
+from .trainer_saved_weights import named_tensors, place_saved_weights, unwrapped
+from .utils import logging
 
 
 if TYPE_CHECKING:
-    from ..trainer import Trainer
+    from .trainer import Trainer
 
 
 logger = logging.get_logger(__name__)
@@ -37,6 +38,13 @@ def _saves_in_its_own_way(trainer: Trainer, model: nn.Module) -> bool:
     methods = [trainer._save, trainer.save_model, getattr(unwrapped(model), "save_pretrained", None)]
     packages = {str(getattr(method, "__module__", "")).partition(".")[0] for method in methods if method}
     return not packages <= {"transformers", "peft"}
+
+
+def preview_restored(model: nn.Module, checkpoint: str) -> tuple[dict[str, Any], bool]:
+    """The tensors that loading would copy, under the model's names, and whether none would be missing or left over."""
+    placement, tensors = place_saved_weights(model, read_saved_weights(checkpoint)), named_tensors(model)
+    needed = {tensors[name] for name in model.state_dict().keys() - left_out_on_save(model) if name in tensors}
+    return placement.arrivals, not placement.unplaced and needed <= {tensors.get(name) for name in placement.arrivals}
 
 
 def check_restored(trainer: Trainer, load_result: Any) -> _IncompatibleKeys:

@@ -16,13 +16,12 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.nn.modules.module import _IncompatibleKeys
 
-from ..utils import logging
-from .adapter_weights import adapter_folders, holds_only_adapters, prompt_network, read_adapter
-from .saved_weights import named_tensors, unwrapped, wrapper_prefix
+from .trainer_adapter_weights import adapter_folders, holds_only_adapters, inner_model, prompt_network, read_adapter
+from .utils import logging
 
 
 if TYPE_CHECKING:
-    from ..trainer import Trainer
+    from .trainer import Trainer
 
 
 logger = logging.get_logger(__name__)
@@ -31,9 +30,13 @@ BESIDE_ADAPTERS_NAME = "beside_adapters.safetensors"
 FORMAT_VERSION = 1
 
 
+def _named_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
+    return dict(model.named_parameters(remove_duplicate=False)) | dict(model.named_buffers(remove_duplicate=False))
+
+
 def _left_out(model: Any, checkpoint: str) -> dict[str, torch.Tensor]:
     """The tensors that training changes and that no adapter's file holds, under each of their names."""
-    tensors = named_tensors(model)
+    tensors = _named_tensors(model)
     norms = [module for module in model.modules() if getattr(module, "track_running_stats", False)]
     changing = {each for each in tensors.values() if each.requires_grad}
     changing |= {buffer for norm in norms for buffer in norm.buffers(recurse=False)}
@@ -46,9 +49,10 @@ def _left_out(model: Any, checkpoint: str) -> dict[str, torch.Tensor]:
 def save_beside_adapters(trainer: Trainer, checkpoint: str) -> None:
     """Completes a checkpoint whose adapters have just been saved."""
     model: Any = trainer.model
-    if not trainer.args.should_save or not holds_only_adapters(trainer, model, checkpoint):
+    if not trainer.args.should_save or not holds_only_adapters(trainer, model, checkpoint, with_networks=True):
         return
-    names = {tensor: key for key, tensor in _left_out(unwrapped(model), checkpoint).items() if not tensor.is_meta}
+    _, inner = inner_model(model)
+    names = {tensor: key for key, tensor in _left_out(inner, checkpoint).items() if not tensor.is_meta}
     if names:
         values = {key: tensor.detach().to("cpu", copy=True).contiguous() for tensor, key in names.items()}
         metadata = {"format": "pt", "version": str(FORMAT_VERSION)}
@@ -57,7 +61,8 @@ def save_beside_adapters(trainer: Trainer, checkpoint: str) -> None:
 
 def load_beside_adapters(model: nn.Module, checkpoint: str, load_result: Any) -> _IncompatibleKeys:
     """Restores what `save_beside_adapters` saved. Returns the adapters' `load_result`, brought up to date."""
-    inner, path = unwrapped(model), os.path.join(checkpoint, BESIDE_ADAPTERS_NAME)
+    prefix, inner = inner_model(model)
+    path = os.path.join(checkpoint, BESIDE_ADAPTERS_NAME)
     saved, unexpected = {}, []
     if os.path.isfile(path):
         with safe_open(path, "pt") as file:
@@ -65,7 +70,7 @@ def load_beside_adapters(model: nn.Module, checkpoint: str, load_result: Any) ->
                 raise ValueError(f"{path} was written by a newer release. Load it with that release.")
         saved = load_file(path)
         unexpected = inner.load_state_dict(saved, False).unexpected_keys
-    prefix, tensors = wrapper_prefix(model), named_tensors(model)
+    tensors = _named_tensors(model)
     restored = {tensors.get(prefix + key) for key in saved}
     absent = {prefix + key: each for key, each in _left_out(inner, checkpoint).items() if each not in restored}
     missing = [key for key in load_result.missing_keys if tensors.get(key, key) not in restored]
