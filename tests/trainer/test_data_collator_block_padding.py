@@ -34,7 +34,7 @@ COLLATORS = [
 ]
 
 
-def features(collator_class, length):
+def rows_for(collator_class, length):
     if collator_class is DataCollatorForMultipleChoice:
         return [{"input_ids": [[7] * length, [7] * 3], "label": 0}]
     if collator_class in (DataCollatorForTokenClassification, DataCollatorForSeq2Seq):
@@ -45,7 +45,7 @@ def features(collator_class, length):
 @require_torch
 class BlockPaddingTest(TestCasePlus):
     def width(self, collator, length):
-        batch = collator(features(type(collator), length))
+        batch = collator(rows_for(type(collator), length))
         self.assertEqual(batch["attention_mask"].sum(), length + 3)
         if "labels" in batch and batch["labels"].ndim == 2:
             self.assertEqual(batch["labels"].shape, batch["input_ids"].shape)
