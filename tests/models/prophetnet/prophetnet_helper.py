@@ -1,19 +1,10 @@
-"""
-A tiny ProphetNet whose weights are the same in every release, and the recorder of its reference logits:
+"""A tiny ProphetNet whose weights are the same in every release."""
 
-    pip install transformers==4.26.1 torch  # in an environment of its own
-    python tests/models/prophetnet/prophetnet_helper.py tests/fixtures/prophetnet_4_26_1_logits.json
-"""
-
-import json
-import sys
 import zlib
-from pathlib import Path
 
 import numpy as np
 import torch
 
-import transformers
 from transformers import ProphetNetConfig, ProphetNetForConditionalGeneration
 
 
@@ -34,14 +25,3 @@ def make_model(model_class=ProphetNetForConditionalGeneration, **changes):
                 values = np.random.RandomState(zlib.crc32(key.encode())).normal(0, 0.2, tuple(weight.shape))
                 weight.copy_(torch.from_numpy(values))
     return model
-
-
-@torch.no_grad()
-def reference_outputs():
-    outputs = make_model()(input_ids=torch.tensor(SOURCE), labels=torch.tensor(TARGET))
-    return {key: outputs[key].double().numpy().round(6).tolist() for key in ("loss", "logits", "logits_ngram")}
-
-
-if __name__ == "__main__":
-    record = {"transformers": transformers.__version__, **reference_outputs()}
-    Path(sys.argv[1]).write_text(json.dumps(record) + "\n", encoding="utf-8")

@@ -10,7 +10,7 @@ if is_torch_available():
     from transformers import ProphetNetForCausalLM, ProphetNetForConditionalGeneration
 
 
-def make_config(encoder_layers, decoder_layers):
+def config_with_layers(encoder_layers, decoder_layers):
     return ProphetNetConfig(
         vocab_size=12,
         hidden_size=16,
@@ -26,7 +26,7 @@ def make_config(encoder_layers, decoder_layers):
 class ProphetNetDecoderDepthTest(TestCasePlus):
     @parameterized.expand([(1, 3), (3, 1)])
     def test_cache_has_one_layer_per_decoder_layer(self, encoder_layers, decoder_layers):
-        config = make_config(encoder_layers, decoder_layers)
+        config = config_with_layers(encoder_layers, decoder_layers)
         ids = torch.tensor([[5, 6, 7]])
         for model_class in (ProphetNetForConditionalGeneration, ProphetNetForCausalLM):
             model = model_class(config).eval()
@@ -37,12 +37,12 @@ class ProphetNetDecoderDepthTest(TestCasePlus):
     @parameterized.expand([(1,), (2,)])
     def test_generate_with_a_deeper_decoder(self, num_beams):
         for model_class in (ProphetNetForConditionalGeneration, ProphetNetForCausalLM):
-            model = model_class(make_config(1, 3)).eval()
+            model = model_class(config_with_layers(1, 3)).eval()
             generated = model.generate(torch.tensor([[5]]), num_beams=num_beams, min_new_tokens=4, max_new_tokens=4)
             self.assertEqual(generated.shape, (1, 5))
 
     def test_the_config_itself_is_unchanged(self):
-        config = make_config(1, 3)
+        config = config_with_layers(1, 3)
         config.is_encoder_decoder = False
         before = config.to_dict()
         self.assertEqual(config.get_text_config(decoder=True).num_hidden_layers, 3)

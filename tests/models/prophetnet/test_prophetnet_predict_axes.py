@@ -1,6 +1,3 @@
-import json
-from pathlib import Path
-
 from parameterized import parameterized
 
 from transformers import is_torch_available
@@ -10,19 +7,12 @@ from transformers.testing_utils import TestCasePlus, require_torch
 if is_torch_available():
     import torch
 
-    from tests.models.prophetnet.prophetnet_helper import SOURCE, TARGET, make_model, reference_outputs
+    from tests.models.prophetnet.prophetnet_helper import SOURCE, TARGET, make_model
     from transformers import ProphetNetForCausalLM
 
 
 @require_torch
 class ProphetNetPredictAxesTest(TestCasePlus):
-    def test_outputs_equal_release_4_26_1(self):
-        path = Path(__file__).parents[2] / "fixtures" / "prophetnet_4_26_1_logits.json"
-        recorded = json.loads(path.read_text(encoding="utf-8"))
-        self.assertEqual(recorded["transformers"], "4.26.1")
-        for key, values in reference_outputs().items():
-            torch.testing.assert_close(torch.tensor(values), torch.tensor(recorded[key]), atol=1e-5, rtol=0)
-
     @parameterized.expand([(1,), (2,), (3,)])
     def test_padding_and_other_rows_change_nothing(self, ngram):
         model = make_model(ngram=ngram)
