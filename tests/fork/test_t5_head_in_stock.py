@@ -2,7 +2,7 @@
 
 import torch
 
-from tests.models.t5.test_t5_output_head import FAMILY, make_model, run
+from tests.models.t5.test_t5_output_head import FAMILY, family_model, outputs_of
 from transformers import AutoModelForSeq2SeqLM
 
 
@@ -23,7 +23,9 @@ for folder in sorted(pathlib.Path(sys.argv[1]).iterdir()):
 
 
 def test_checkpoints_pass_both_ways(run_stock, tmp_path):
-    ours = {f"{kind}-{tied}": make_model(kind, tie_word_embeddings=tied) for kind in FAMILY for tied in (False, True)}
+    ours = {
+        f"{kind}-{tied}": family_model(kind, tie_word_embeddings=tied) for kind in FAMILY for tied in (False, True)
+    }
     for name, model in ours.items():
         model.save_pretrained(tmp_path / "models" / name)
     run_stock(IN_STOCK, str(tmp_path / "models"))
@@ -36,5 +38,5 @@ def test_checkpoints_pass_both_ways(run_stock, tmp_path):
             ("new", AutoModelForSeq2SeqLM.from_pretrained(folder / "new")),
         ]:
             logits, tied = torch.load(folder / theirs / "seen.pt")
-            torch.testing.assert_close(run(here).logits, logits, msg=name)
+            torch.testing.assert_close(outputs_of(here).logits, logits, msg=name)
             assert (here.lm_head.weight is here.shared.weight) == tied, name
