@@ -10,9 +10,5 @@ def collator_builds_inputs(data_collator: Callable, columns: Iterable[str], mode
     That is so when no column is an argument of the model, as with raw text that the collator tokenizes. The padding
     and masking collators of `data_collator.py` build nothing from such columns, so with them the dataset is at fault.
     """
-    return not only_pads(data_collator) and set(columns).isdisjoint(model_arguments)
-
-
-def only_pads(data_collator: Callable) -> bool:
-    """Whether it is one of the padding and masking collators of `data_collator.py`."""
-    return getattr(data_collator, "__module__", None) == "transformers.data.data_collator"
+    only_pads = getattr(data_collator, "__module__", None) == "transformers.data.data_collator"
+    return not only_pads and set(columns).isdisjoint(model_arguments)

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
-from .trainer_collator_columns import only_pads
 from .utils import logging
 
 
@@ -26,7 +25,8 @@ def _explain(error: Exception, data_collator: Callable, removed: Collection[str]
                     f"The data collator reads the column {name!r}, which Trainer removed because the model has no "
                     f"argument of that name. {_FIX}"
                 ) from error
-    if removed and not only_pads(data_collator):
+    # The library's padding and masking collators read nothing but the model's inputs.
+    if removed and getattr(data_collator, "__module__", None) != "transformers.data.data_collator":
         names = ", ".join(sorted(map(repr, removed)))
         logger.warning(f"Making a batch failed. Does the data collator need {names}, which Trainer removed? {_FIX}")
 

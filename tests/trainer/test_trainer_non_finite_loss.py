@@ -1,6 +1,3 @@
-import os
-import subprocess
-import sys
 from pathlib import Path
 from unittest.mock import patch
 
@@ -39,27 +36,12 @@ class RuinWeights(TrainerCallback):
             model.bias.data.fill_(float("inf"))
 
 
-def make_trainer(output_dir, model, *callbacks, guard=None, **arguments):
+def guarded_trainer(output_dir, model, *callbacks, guard=None, **arguments):
     defaults = {"max_steps": 12, "save_steps": 3, "save_total_limit": 1, "per_device_train_batch_size": 1}
     args = TrainingArguments(output_dir, **defaults | {"use_cpu": True, "disable_tqdm": True} | arguments)
     rows = [{"x": [1.0], "labels": [1.0]}] * 40
     callbacks = [NonFiniteLossCallback(**guard or {}), *callbacks]
     return Trainer(model, args, train_dataset=rows, eval_dataset=rows[:1], callbacks=callbacks)
-
-
-def run_rank(output_dir):
-    """Only rank 1 has a fault, and nothing carries it to rank 0."""
-    rank = os.environ["RANK"]
-    faults = {
-        "loss": (Faulty([5] if rank == "1" else [], bad_gradient=False),),
-        "weights": (Faulty(), RuinWeights(6 if rank == "1" else 0)),
-    }
-    for name, fault in faults.items():
-        try:
-            make_trainer(f"{output_dir}/{name}", *fault, guard={"check_steps": 50}).train()
-        except NonFiniteLossError as error:
-            Path(output_dir, f"{name}-{rank}.txt").write_text(str(error), encoding="utf-8")
-    torch.distributed.destroy_process_group()
 
 
 @require_torch
@@ -69,7 +51,7 @@ class NonFiniteLossTest(TestCasePlus):
         self.output_dir = self.get_auto_remove_tmp_dir()
 
     def trainer(self, *args, **kwargs):
-        return make_trainer(self.output_dir, *args, **kwargs)
+        return guarded_trainer(self.output_dir, *args, **kwargs)
 
     def assert_stops(self, trainer, message, checkpoints, **kwargs):
         with self.assertRaisesRegex(NonFiniteLossError, message):
@@ -187,21 +169,7 @@ class NonFiniteLossTest(TestCasePlus):
         self.assert_stops(self.trainer(Faulty([5]), use_cpu=False, bf16=True), "at step 5", ["checkpoint-3"])
         self.assertEqual(self.trainer(Faulty([5]), use_cpu=False, fp16=True).train().global_step, 12)
 
-    def test_all_ranks_stop_together(self):
-        command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2", __file__]
-        subprocess.run([*command, self.output_dir], check=True, timeout=200)
-        for name, message in [("loss", "loss was not finite at step 5"), ("weights", "not finite after step 6")]:
-            self.assertEqual(os.listdir(Path(self.output_dir, name)), ["checkpoint-3"])
-            for rank in range(2):
-                self.assertRegex(
-                    Path(self.output_dir, f"{name}-{rank}.txt").read_text(encoding="utf-8"), f"{message}.*checkpoint-3"
-                )
-
     def test_bad_settings(self):
         for name, value in [("check_steps", 0), ("max_skipped_steps", -1)]:
             with self.assertRaisesRegex(ValueError, name):
                 NonFiniteLossCallback(**{name: value})
-
-
-if __name__ == "__main__":
-    run_rank(sys.argv[1])

@@ -70,3 +70,12 @@ class TransformColumnsTest(TestCasePlus):
         self.assertEqual(
             self.first_row({"text": "a"}, lambda rows: {"tokens": tokenize(rows["text"])}), {"tokens": [97]}
         )
+
+    def test_grouping_by_length_beside_a_length_column(self):
+        dataset = Dataset.from_dict({"text": ["a", "bc"], "length": [1, 2]})
+        dataset.set_transform(lambda rows: {"input_ids": tokenize(rows["text"])})
+        folder = self.get_auto_remove_tmp_dir()
+        args = TrainingArguments(folder, use_cpu=True, train_sampling_strategy="group_by_length")
+        trainer = Trainer(Classifier(1, 1), args, list, dataset, dataset)
+        for loader in (trainer.get_train_dataloader(), trainer.get_eval_dataloader()):
+            self.assertEqual(next(iter(loader)), [{"input_ids": [98, 99]}, {"input_ids": [97]}])

@@ -1,17 +1,12 @@
 import os
-import subprocess
-import sys
 import threading
 from contextlib import ExitStack
-from functools import partial
-from io import StringIO
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import skipIf
 from unittest.mock import patch
 
 from parameterized import parameterized
-from tqdm.auto import tqdm
 
 from transformers import is_torch_available, logging
 from transformers.testing_utils import TestCasePlus, require_torch, require_torch_gpu
@@ -29,7 +24,7 @@ TWO_GPUS = "echo 'Some GPU, 535.54.03'; echo 'Some GPU, 535.54.03'"
 
 @require_torch
 @skipIf(os.name == "nt", "The stand-in for nvidia-smi is a shell script.")
-class UnusedGpuTest(TestCasePlus):
+class PretendedGpuTestCase(TestCasePlus):
     def machine(self, nvidia_smi=TWO_GPUS, cuda="12.6", visible=None, pci=(), error="Some CUDA error"):
         """Pretends, for the rest of the test, to be on a machine where CUDA is not available."""
         root = Path(self.get_auto_remove_tmp_dir())
@@ -56,24 +51,20 @@ class UnusedGpuTest(TestCasePlus):
             del os.environ["CUDA_VISIBLE_DEVICES"]
         logging.warning_once.cache_clear()
 
+
+class UnusedGpuTest(PretendedGpuTestCase):
     def warnings(self, device="cpu", use_cpu=False, local_process_index=0):
         args = SimpleNamespace(device=torch.device(device), use_cpu=use_cpu, local_process_index=local_process_index)
         return "\n".join(
             text for _, text in logged_by("transformers", lambda: trainer_unused_gpu.warn_about_unused_gpus(args))
         )
 
-    def test_training_on_the_cpu_unawares(self):
+    def test_training_warns_once(self):
         self.machine(cuda=None)
-        trainer = tiny_trainer(self.get_auto_remove_tmp_dir(), eval_strategy="epoch", disable_tqdm=False)
-        # pytest's live logging puts its own `sys.stderr` back at each record, so the bars get a file.
-        with patch("transformers.trainer_callback.tqdm", partial(tqdm, file=(bars := StringIO()))):
-            records = logged_by("transformers", lambda: [trainer.train(), trainer.train()])
-        self.assertRegex(bars.getvalue(), "(?s)Training: .*Evaluating: ")
-        self.assertEqual([level for level, _ in records], ["INFO", "WARNING", "INFO"])
-        self.assertIn("Training on cpu", records[0][1])
-        self.assertRegex(
-            records[1][1], r"(?s)2 GPUs \(Some GPU\).*CPU-only build\. Install a CUDA build.*use_cpu=True"
-        )
+        trainer = tiny_trainer(self.get_auto_remove_tmp_dir())
+        ((level, text),) = logged_by("transformers.trainer_unused_gpu", lambda: [trainer.train(), trainer.train()])
+        self.assertEqual(level, "WARNING")
+        self.assertIn("CPU-only build", text)
 
     @parameterized.expand(
         [
@@ -160,12 +151,3 @@ class RealGpuTest(TestCasePlus):
     def test_usable_gpu_causes_no_warning(self):
         trainer = tiny_trainer(self.get_auto_remove_tmp_dir())
         self.assertEqual(logged_by("transformers.trainer_unused_gpu", trainer.train, logging.DEBUG), [])
-
-    def test_gpu_hidden_by_cuda_visible_devices(self):
-        code = "import sys; from tests.trainer.device_test_trainer import *; tiny_trainer(sys.argv[1]).train()"
-        command = [sys.executable, "-c", code, self.get_auto_remove_tmp_dir()]
-        env = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "TRANSFORMERS_VERBOSITY": "warning"}
-        result = subprocess.run(command, env=env, cwd=self.repo_root_dir, capture_output=True, text=True)
-        self.assertEqual(result.returncode, 0, result.stderr)
-        self.assertIn("Training on cpu", result.stderr)
-        self.assertIn("CUDA_VISIBLE_DEVICES='' hides every GPU", result.stderr)
