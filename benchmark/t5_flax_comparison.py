@@ -1,7 +1,8 @@
 """
-Compares the loss of run_t5_mlm.py at the Flax script's flags with Flax and optax, and with Trainer's stock Adafactor.
+Compares the loss of both run_t5_mlm.py scripts at the Flax script's flags with Flax and optax, and with a plain port:
+the standalone script with Trainer's own Adafactor settings and clipping. That script runs on stock transformers.
 
-All three train the same tiny model on the same sequences, and are scored on the same masks. Finished runs are kept in
+All four train the same tiny model on the same sequences, and are scored on the same masks. Finished runs are kept in
 --output_dir and are not repeated.
 """
 
@@ -9,14 +10,15 @@ import argparse
 import json
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from common import ROOT
+from common import ROOT, stock_env
 
 import transformers
-from transformers.pretraining.t5_mlm_trainer import FixedMaskDataset
+from transformers.pretraining.t5_mlm_trainer import FixedMaskDataset, T5MLMTrainer
 
 
 MODEL = {
@@ -31,12 +33,9 @@ MODEL = {
 LENGTH, BATCH, EVAL_ROWS = 64, 16, 1024
 CONTENDERS = {
     "example": "run_t5_mlm.py --adafactor",
+    "standalone": "language-modeling/run_t5_mlm.py, on stock",
     "flax": "Flax with optax",
-    "stock": "Trainer's stock adafactor",
-}
-OPTIMIZER_FLAGS = {
-    "example": "--adafactor",
-    "stock": "--optim adafactor --optim_args scale_parameter=False --max_grad_norm 1",
+    "port": "A plain port, on stock",
 }
 
 
@@ -52,26 +51,56 @@ def load_corpus(args: argparse.Namespace) -> tuple[Any, Any]:
     return transformers.load_text_corpus(arguments), arguments
 
 
-def run_example(name: str, seed: int, args: argparse.Namespace, result: Path) -> None:
-    folder, setup = result.with_suffix(""), args.output_dir / "setup"
-    command = [sys.executable, ROOT / "examples/pytorch/run_t5_mlm.py", "--output_dir", folder]
+def load_sequences(args: argparse.Namespace) -> tuple[Any, Any]:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(args.output_dir / "setup")
+    corpus, arguments = load_corpus(args)
+    raw_length, _ = transformers.compute_input_and_target_lengths(LENGTH, 0.15, 3.0)
+    return tokenizer, transformers.pack_corpus(corpus, tokenizer, raw_length, arguments)
+
+
+def run_script(
+    script: str, flags: str, seed: int, args: argparse.Namespace, folder: Path, env: dict[str, str] | None = None
+) -> list[dict[str, Any]]:
+    """Trains into `folder`, and returns the log of each evaluation."""
+    setup = args.output_dir / "setup"
+    command = [sys.executable, ROOT / "examples/pytorch" / script, "--output_dir", folder]
     command += ["--config_name", setup, "--tokenizer_name", setup]
     command += ["--train_file", args.train_file, "--validation_file", args.validation_file]
     command += f"--max_seq_length {LENGTH} --per_device_train_batch_size {BATCH} --max_steps {args.steps}".split()
     command += f"--max_eval_samples {EVAL_ROWS} --per_device_eval_batch_size 128 --save_strategy no".split()
-    command += f"{OPTIMIZER_FLAGS[name]} --weight_decay 0.001 --overwrite_output_dir --disable_tqdm true".split()
-    subprocess.run([*map(str, command), *shared_flags(args, seed)], check=True, stdout=subprocess.DEVNULL)
+    command += f"{flags} --disable_tqdm true".split()
+    subprocess.run([*map(str, command), *shared_flags(args, seed)], check=True, stdout=subprocess.DEVNULL, env=env)
     history = json.loads((folder / "trainer_state.json").read_text())["log_history"]
-    scored = [entry for entry in history if "eval_loss" in entry]
+    return [entry for entry in history if "eval_loss" in entry]
+
+
+def run_example(seed: int, args: argparse.Namespace, result: Path) -> None:
+    flags = "--adafactor --weight_decay 0.001 --overwrite_output_dir"
+    scored = run_script("run_t5_mlm.py", flags, seed, args, result.with_suffix(""))
     curve = {entry["step"]: entry["eval_loss"] for entry in scored}
     result.write_text(json.dumps({"curve": curve, "context_gain": scored[-1]["eval_context_gain"]}))
 
 
+def run_standalone(seed: int, args: argparse.Namespace, result: Path, flags: str = "") -> None:
+    folder, flags = result.with_suffix(""), f"{flags} --do_train --eval_strategy steps --dataloader_drop_last"
+    scored = run_script("language-modeling/run_t5_mlm.py", flags, seed, args, folder, stock_env())
+
+    # The script reports no context gain. Scoring its model here gives that, and shows that its masks are the others'.
+    tokenizer, data = load_sequences(args)
+    metrics = T5MLMTrainer(
+        transformers.AutoModelForSeq2SeqLM.from_pretrained(folder),
+        transformers.TrainingArguments(str(folder), per_device_eval_batch_size=128, disable_tqdm=True),
+        data_collator=transformers.DataCollatorForT5MLM(tokenizer),
+    ).evaluate(data.validation)
+    sequences = json.loads((folder / "train_results.json").read_text())["train_samples"]
+    if abs(metrics["eval_loss"] - scored[-1]["eval_loss"]) > 1e-4 or sequences != len(data.train):
+        raise SystemExit("The standalone script did not use the same sequences and masks as the other contenders.")
+    curve = {entry["step"]: entry["eval_loss"] for entry in scored}
+    result.write_text(json.dumps({"curve": curve, "context_gain": metrics["eval_context_gain"]}))
+
+
 def run_flax(seed: int, args: argparse.Namespace, result: Path) -> None:
-    tokenizer = transformers.AutoTokenizer.from_pretrained(args.output_dir / "setup")
-    corpus, arguments = load_corpus(args)
-    raw_length, _ = transformers.compute_input_and_target_lengths(LENGTH, 0.15, 3.0)
-    data = transformers.pack_corpus(corpus, tokenizer, raw_length, arguments)
+    tokenizer, data = load_sequences(args)
     collator = transformers.DataCollatorForT5MLM(tokenizer, seed=seed, return_tensors="np")
 
     rows, rng, order = data.train[:]["input_ids"], np.random.default_rng(seed), np.empty(0, dtype=int)
@@ -127,11 +156,18 @@ def main() -> None:
     tokenizer.save_pretrained(args.output_dir / "setup")
     transformers.T5Config.from_dict(MODEL).save_pretrained(args.output_dir / "setup")
     results: dict[str, list[dict[str, Any]]] = {name: [] for name in args.contenders}
+    run_port = partial(run_standalone, flags="--optim_args scale_parameter=False --max_grad_norm 1")
+    runners: dict[str, Any] = {
+        "example": run_example,
+        "standalone": run_standalone,
+        "flax": run_flax,
+        "port": run_port,
+    }
     for name, runs in results.items():
         for seed in args.seeds:
             result = args.output_dir / f"{name}-{args.steps}-{seed}.json"
             if not result.exists():
-                run_flax(seed, args, result) if name == "flax" else run_example(name, seed, args, result)
+                runners[name](seed, args, result)
             runs.append(json.loads(result.read_text()))
     report(results, args.output_dir / "t5_flax_comparison.png")
 

@@ -28,7 +28,7 @@ if is_torch_available():
 
     from transformers import Trainer, pretrain
 
-SCRIPT = next(Path(__file__).parents[2].glob("examples/pytorch/**/run_t5_mlm.py"))
+SCRIPT = Path(__file__).parents[2] / "examples/pytorch/run_t5_mlm.py"
 SMALL = "--config_overrides vocab_size=200,d_model=32,d_kv=8,d_ff=32,num_layers=1,dropout_rate=0.1"
 QUICK = "--max_seq_length 32 --per_device_train_batch_size 4 --max_eval_samples 6 --use_cpu"
 FLAX_FLAGS = """
