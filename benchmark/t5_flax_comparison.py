@@ -1,6 +1,6 @@
 """
-Compares the loss of both run_t5_mlm.py scripts at the Flax script's flags with Flax and optax, and with a plain port:
-the standalone script with Trainer's own Adafactor settings and clipping. That script runs on stock transformers.
+Compares the loss of both run_t5_mlm.py scripts at the Flax script's flags with Flax and optax, and with Trainer's stock
+Adafactor. The standalone script runs on stock transformers.
 
 All four train the same tiny model on the same sequences, and are scored on the same masks. Finished runs are kept in
 --output_dir and are not repeated.
@@ -10,6 +10,7 @@ import argparse
 import json
 import subprocess
 import sys
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -35,7 +36,11 @@ CONTENDERS = {
     "example": "run_t5_mlm.py --adafactor",
     "standalone": "language-modeling/run_t5_mlm.py, on stock",
     "flax": "Flax with optax",
-    "port": "A plain port, on stock",
+    "stock": "Trainer's stock adafactor",
+}
+OPTIMIZER_FLAGS = {
+    "example": "--adafactor",
+    "stock": "--optim adafactor --optim_args scale_parameter=False --max_grad_norm 1",
 }
 
 
@@ -74,15 +79,15 @@ def run_script(
     return [entry for entry in history if "eval_loss" in entry]
 
 
-def run_example(seed: int, args: argparse.Namespace, result: Path) -> None:
-    flags = "--adafactor --weight_decay 0.001 --overwrite_output_dir"
+def run_example(name: str, seed: int, args: argparse.Namespace, result: Path) -> None:
+    flags = f"{OPTIMIZER_FLAGS[name]} --weight_decay 0.001 --overwrite_output_dir"
     scored = run_script("run_t5_mlm.py", flags, seed, args, result.with_suffix(""))
     curve = {entry["step"]: entry["eval_loss"] for entry in scored}
     result.write_text(json.dumps({"curve": curve, "context_gain": scored[-1]["eval_context_gain"]}))
 
 
-def run_standalone(seed: int, args: argparse.Namespace, result: Path, flags: str = "") -> None:
-    folder, flags = result.with_suffix(""), f"{flags} --do_train --eval_strategy steps --dataloader_drop_last"
+def run_standalone(seed: int, args: argparse.Namespace, result: Path) -> None:
+    folder, flags = result.with_suffix(""), "--do_train --eval_strategy steps --dataloader_drop_last"
     scored = run_script("language-modeling/run_t5_mlm.py", flags, seed, args, folder, stock_env())
 
     # The script reports no context gain. Scoring its model here gives that, and shows that its masks are the others'.
@@ -145,24 +150,21 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--train_file", required=True)
     parser.add_argument("--validation_file", required=True)
-    parser.add_argument("--flax_python", required=True, help="The interpreter of an environment that has Flax's T5.")
+    parser.add_argument("--flax_python", help="The interpreter of an environment that has Flax's T5.")
     parser.add_argument("--output_dir", type=Path, default=Path("build/t5_flax_comparison"))
     parser.add_argument("--steps", type=int, default=1200)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--contenders", nargs="+", choices=list(CONTENDERS), default=list(CONTENDERS))
     args = parser.parse_args()
+    if "flax" in args.contenders and not args.flax_python:
+        parser.error("Pass --flax_python, or leave flax out of --contenders.")
 
     tokenizer = transformers.train_t5_tokenizer(load_corpus(args)[0].train, MODEL["vocab_size"])
     tokenizer.save_pretrained(args.output_dir / "setup")
     transformers.T5Config.from_dict(MODEL).save_pretrained(args.output_dir / "setup")
     results: dict[str, list[dict[str, Any]]] = {name: [] for name in args.contenders}
-    run_port = partial(run_standalone, flags="--optim_args scale_parameter=False --max_grad_norm 1")
-    runners: dict[str, Any] = {
-        "example": run_example,
-        "standalone": run_standalone,
-        "flax": run_flax,
-        "port": run_port,
-    }
+    runners: dict[str, Callable[..., None]] = {name: partial(run_example, name) for name in OPTIMIZER_FLAGS}
+    runners |= {"standalone": run_standalone, "flax": run_flax}
     for name, runs in results.items():
         for seed in args.seeds:
             result = args.output_dir / f"{name}-{args.steps}-{seed}.json"

@@ -31,9 +31,11 @@ class T5MLMExampleTests(TestCasePlus):
         return f"--model_type t5 --tokenizer_name {self.folder} --config_overrides {size}{overrides}"
 
     def test_run_t5_mlm_learns_from_its_input(self):
-        flags = "--do_train --max_steps 100 --learning_rate 0.05 --line_by_line"
+        flags = "--do_train --max_steps 80 --learning_rate 0.05 --line_by_line --mean_noise_span_length 1"
         result = self.run_t5_mlm("run", f"{self.new_model()} {flags}")
-        self.assertGreater(result["eval_accuracy"], 0.5)
+        # Without its input, a model must guess the first letter: a loss of ln(16) in about 12 labels.
+        self.assertLess(result["eval_loss"], 0.1)
+        self.assertGreater(result["eval_accuracy"], 0.97)
 
     def test_run_t5_mlm_keeps_a_separate_head(self):
         flags = f"{self.new_model(',tie_word_embeddings=false')} --do_train --max_steps 2"

@@ -28,6 +28,7 @@ example = standalone_runs.load_example()
 WORDS = [f"w{number}" for number in range(30)]
 SIZE = {"d_model": 16, "d_kv": 4, "d_ff": 16, "num_heads": 2, "num_layers": 1, "dropout_rate": 0.0}
 OVERRIDES = "--config_overrides " + ",".join(f"{name}={value}" for name, value in SIZE.items())
+RESUME = "--output_dir {0}/old --resume_from_checkpoint latest"
 SGD = "--line_by_line --optim sgd --learning_rate 0.1 --max_grad_norm 0 --max_steps 2"
 
 
@@ -98,7 +99,8 @@ def folder(tmp_path_factory):
     (folder / "bare/config.json").write_text(json.dumps({"model_type": "t5", "vocab_size": 133, **SIZE}))
     (folder / "old/checkpoint-2").mkdir(parents=True)
     (folder / "old/checkpoint-2/trainer_state.json").write_text("{}")
-    torch.save({"base_lrs": [0.005]}, folder / "old/checkpoint-2/scheduler.pt")
+    group = {"initial_lr": 0.005, "weight_decay": 0.0, "scale_parameter": True, "eps": (1e-30, 1e-3)}
+    torch.save({"param_groups": [group]}, folder / "old/checkpoint-2/optimizer.pt")
     return folder
 
 
@@ -112,6 +114,9 @@ def command(folder, name, flags):
     ("flags", "named"),
     [
         ("--do_train false", "--do_train"),
+        ("--num_train_epochs -1", "--num_train_epochs"),
+        ("--streaming", "--max_steps"),
+        ("--optim sgd --adam_beta1 0.8", "--optim adamw_torch"),
         ("--do_predict", "--do_predict"),
         ("--eval_steps 5", "--eval_strategy"),
         ("--adam_beta2 0.98", "--optim adamw_torch"),
@@ -123,12 +128,15 @@ def command(folder, name, flags):
         ("--tokenizer_name {0}/no_sentinels", "sentinels"),
         ("--max_seq_length 4096", "sentinels"),
         ("--max_seq_length 1024", "makes 0 sequences"),
-        ("--max_seq_length 1024 --streaming", "makes 0 sequences"),
+        ("--max_seq_length 1024 --streaming --max_steps 1", "makes 0 sequences"),
         ("--dataloader_drop_last --per_device_train_batch_size 64", "needs 64"),
         ("--do_eval --validation_split_percentage 0", "--validation_file"),
         ("--text_column_name body", "--text_column_name"),
         ("--output_dir {0}/old", "--resume_from_checkpoint"),
-        ("--output_dir {0}/old --resume_from_checkpoint latest --learning_rate 0.001", "--learning_rate"),
+        (f"{RESUME} --learning_rate 0.001", "initial_lr"),
+        (f"{RESUME} --weight_decay 0.1", "weight_decay"),
+        (f"{RESUME} --optim_args scale_parameter=false", "scale_parameter"),
+        (f"{RESUME} --optim adamw_torch --learning_rate 0.005", "--optim"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused(folder, monkeypatch, flags, named):
@@ -166,6 +174,8 @@ def test_on_stock(folder, run_stock):
     run_stock(Path(standalone_runs.__file__), *lines)
 
     torch.testing.assert_close(weights(folder, "parts"), weights(folder, "whole"))
+    train_loss = json.loads((folder / "parts/train_results.json").read_text())["train_loss"]
+    assert train_loss == pytest.approx(evaluation(folder, "parts")["eval_loss"], rel=0.2)
     for name in ("untied", "stream"):
         torch.testing.assert_close(weights(folder, f"{name}_resumed"), weights(folder, name), rtol=0, atol=0)
     assert evaluation(folder, "scored")["eval_loss"] == pytest.approx(evaluation(folder, "untied")["eval_loss"])
@@ -175,6 +185,7 @@ def test_on_stock(folder, run_stock):
         assert not weights(folder, name)["lm_head.weight"].equal(weights(folder, name)["shared.weight"]), name
     head = weights(folder, "grown")["lm_head.weight"]
     assert len(head) == 133
+    assert json.loads((folder / "grown/generation_config.json").read_text())["decoder_start_token_id"] == 0
     torch.testing.assert_close(head[:120], weights(folder, "v1_1")["lm_head.weight"], rtol=0, atol=0.02)
 
     default, adamw = (torch.load(folder / name / "checkpoint-4/optimizer.pt") for name in ("untied", "stream"))

@@ -64,6 +64,7 @@ MODEL_TYPES = ("t5", "mt5", "umt5")
 FILE_LOADERS = {".txt": "text", ".csv": "csv", ".json": "json", ".jsonl": "json"}
 ADAFACTOR_OPTIONS = ("scale_parameter", "clip_threshold", "decay_rate", "beta1")
 ADAM_OPTIONS = ("adam_beta1", "adam_beta2", "adam_epsilon")
+TORCH_ADAMW = ("adamw_torch", "adamw_torch_fused")
 SHUFFLE_BUFFER_SIZE = 10_000
 STREAMED_EVAL_SAMPLES = 1024
 
@@ -105,7 +106,7 @@ class DataTrainingArguments:
     train_file: str | None = HfArg(default=None, help="A txt, csv, json or jsonl file to train on, or a glob of them.")
     validation_file: str | None = HfArg(default=None, help="The same, to evaluate on.")
     text_column_name: str | None = HfArg(default=None, help="By default `text`, or else the only column of strings.")
-    validation_split_percentage: int = HfArg(default=5, help="Texts to hold out if there is no validation data.")
+    validation_split_percentage: int = HfArg(default=5, help="How much to hold out, lacking validation data.")
     max_seq_length: int = HfArg(default=512, help="Tokens in the encoder's input, once its spans are masked.")
     mlm_probability: float = HfArg(default=0.15, help="The share of each sequence that is masked.")
     mean_noise_span_length: float = HfArg(default=3.0, help="Tokens in a masked span, on average.")
@@ -438,13 +439,15 @@ def load_model(args: ModelArguments, config: Any, vocab_size: int, hub_options: 
         # The config says "tied" regardless, so `tie_weights`, which a resize calls, would overwrite the head.
         model._tied_weights_keys = {key: to for key, to in model._tied_weights_keys.items() if key != "lm_head.weight"}
         model.all_tied_weights_keys.pop("lm_head.weight", None)
+    if model.generation_config.decoder_start_token_id is None:
+        model.generation_config.decoder_start_token_id = config.decoder_start_token_id
     if vocab_size > config.vocab_size:
         logger.warning(f"Growing the model's vocabulary from {config.vocab_size} to the tokenizer's {vocab_size}.")
         model.resize_token_embeddings(vocab_size)
     return model
 
 
-def choose_optimizer(args: TrainingArguments) -> tuple[Any, dict[str, Any]] | None:
+def choose_optimizer(args: Any) -> tuple[Any, dict[str, Any]] | None:
     """
     Adafactor as T5 was trained with it, or `None` to leave any other --optim to Trainer.
 
@@ -452,14 +455,13 @@ def choose_optimizer(args: TrainingArguments) -> tuple[Any, dict[str, Any]] | No
     each step a share of its tensor's size. Trainer's own Adafactor turns that off, and then a rate that suits the
     embeddings saturates the attention: the loss still falls, but the model learns to ignore its input.
     """
-    if args.optim_args and args.optim.startswith("adamw_torch") and not args.optim.endswith("bit"):
+    if args.optim_args and args.optim in TORCH_ADAMW:
         raise ValueError("AdamW reads no --optim_args. Use --adam_beta1, --adam_beta2 and --adam_epsilon.")
+    sets_adam = any(getattr(args, name) != getattr(TrainingArguments, name) for name in ADAM_OPTIONS)
+    if sets_adam and args.optim in ("adafactor", "adagrad", "rmsprop", "sgd"):
+        raise ValueError(f"The --adam flags do not apply to {args.optim.value}. Pass --optim adamw_torch.")
     if args.optim != "adafactor" or not args.do_train:
         return None
-    if any(getattr(args, name) != getattr(TrainingArguments, name) for name in ADAM_OPTIONS):
-        raise ValueError(
-            "The optimizer here is Adafactor, which the --adam flags do not set. Add --optim adamw_torch."
-        )
     if args.fsdp or args.deepspeed:
         raise ValueError("Adafactor needs whole tensors. With FSDP or DeepSpeed, pass --optim adamw_torch.")
     options = parse_settings(args.optim_args)
@@ -475,7 +477,8 @@ def compute_loss(outputs: Any, labels: torch.Tensor, num_items_in_batch: Any, sm
     """
     logits = outputs["logits"].flatten(0, 1).float()
     total = torch.nn.functional.cross_entropy(logits, labels.flatten(), reduction="sum", label_smoothing=smoothing)
-    return total / num_items_in_batch
+    # Under DataParallel the count comes once for each GPU, and Trainer multiplies the loss by as many.
+    return total / num_items_in_batch.sum()
 
 
 def score_rows(outputs: Any, labels: torch.Tensor) -> torch.Tensor:
@@ -516,13 +519,27 @@ def check_arguments(args: Any, data_args: DataTrainingArguments) -> None:
         raise ValueError("Processes can share a stream only if its batches have one shape. Add --pad_to_max_length.")
     if args.resume_from_checkpoint and not args.do_train:
         raise ValueError("--resume_from_checkpoint needs --do_train. To evaluate one, use --model_name_or_path.")
-    if args.resume_from_checkpoint and (schedule := Path(args.resume_from_checkpoint, "scheduler.pt")).exists():
-        rates = torch.load(schedule, weights_only=True).get("base_lrs")
-        if rates and args.learning_rate not in rates:
-            raise ValueError(
-                f"A resumed run keeps its --learning_rate of {rates[0]}. Pass that, or start a new run from the "
-                "checkpoint with --model_name_or_path."
-            )
+    if args.do_train and args.max_steps <= 0 and (data_args.streaming or args.num_train_epochs <= 0):
+        raise ValueError("Pass a positive --max_steps or, unless you are --streaming, a positive --num_train_epochs.")
+
+
+def check_resumed_optimizer(args: Any, adafactor: tuple[Any, dict[str, Any]] | None) -> None:
+    """A checkpoint's optimizer settings replace those of the flags, so the two must agree."""
+    if not (file := Path(args.resume_from_checkpoint, "optimizer.pt")).exists():
+        return
+    saved = torch.load(file, map_location="cpu", mmap=True, weights_only=True).get("param_groups", [{}])[0]
+    asked = {"initial_lr": args.learning_rate}
+    if adafactor:
+        asked |= {name: value for name, value in adafactor[1].items() if name != "lr"}
+    elif args.optim in TORCH_ADAMW:
+        asked |= {"betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
+    if adafactor or args.optim in TORCH_ADAMW:
+        asked["weight_decay"] = args.weight_decay
+    if kept := {name: saved[name] for name, value in asked.items() if saved.get(name, value) != value}:
+        raise ValueError(
+            f"A resumed optimizer keeps its settings, here {kept}. Pass the run's own --optim, --learning_rate and so "
+            "on, or start a new run from the checkpoint with --model_name_or_path."
+        )
 
 
 def parse_arguments() -> tuple[Any, ...]:
@@ -543,12 +560,14 @@ def parse_arguments() -> tuple[Any, ...]:
 
 def main() -> None:
     model_args, data_args, args = parse_arguments()
+    check_arguments(args, data_args)
     if args.do_train:
         args.resume_from_checkpoint = find_checkpoint(args)
-    check_arguments(args, data_args)
     optimizer = choose_optimizer(args)
+    if args.resume_from_checkpoint:
+        check_resumed_optimizer(args, optimizer)
 
-    logging.basicConfig(format="%(levelname)s %(name)s: %(message)s")
+    logger.handlers = [logging.StreamHandler()]
     if args.should_log:
         transformers.logging.set_verbosity_info()
     level = args.get_process_log_level()
