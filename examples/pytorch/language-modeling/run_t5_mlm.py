@@ -51,7 +51,6 @@ from transformers import (
     TrainingArguments,
     set_seed,
 )
-from transformers.hf_argparser import HfArg
 from transformers.optimization import Adafactor
 from transformers.utils import check_min_version
 
@@ -69,25 +68,27 @@ SHUFFLE_BUFFER_SIZE = 10_000
 STREAMED_EVAL_SAMPLES = 1024
 
 
+def flag(default: Any, description: str, **options: Any) -> Any:
+    return field(default=default, metadata={"help": description, **options})
+
+
 @dataclass
 class ModelArguments:
     """Where the weights, the config and the tokenizer come from."""
 
-    model_name_or_path: str | None = HfArg(default=None, help="Weights to go on from. Without it, the model is new.")
-    model_type: str | None = HfArg(
-        default=None, help="Start from this type's default config.", metadata={"choices": MODEL_TYPES}
-    )
-    config_name: str | None = HfArg(default=None, help="A Hub id or folder to take the config from.")
-    config_overrides: str | None = HfArg(default=None, help="Changes to the config, as in `d_ff=512,dropout_rate=0`.")
-    tokenizer_name: str | None = HfArg(default=None, help="A Hub id or folder to take the tokenizer from.")
-    cache_dir: str | None = HfArg(default=None, help="The folder for downloads and for tokenized text.")
-    model_revision: str = HfArg(default="main", help="The git revision of the weights, config and tokenizer.")
-    token: str | None = HfArg(default=None, help="A Hub access token, in place of the one you logged in with.")
-    trust_remote_code: bool = HfArg(default=False, help="Let the model's or tokenizer's repository run its own code.")
-    dtype: str = HfArg(
-        default="float32",
-        help="The type of the weights; `auto` is the checkpoint's. For mixed precision, leave this and pass --bf16.",
-        metadata={"choices": ("auto", "bfloat16", "float16", "float32")},
+    model_name_or_path: str | None = flag(None, "Weights to go on from. Without it, the model is new.")
+    model_type: str | None = flag(None, "Start from this type's default config.", choices=MODEL_TYPES)
+    config_name: str | None = flag(None, "A Hub id or folder to take the config from.")
+    config_overrides: str | None = flag(None, "Changes to the config, as in `d_ff=512,dropout_rate=0`.")
+    tokenizer_name: str | None = flag(None, "A Hub id or folder to take the tokenizer from.")
+    cache_dir: str | None = flag(None, "The folder for downloads and for tokenized text.")
+    model_revision: str = flag("main", "The git revision of the weights, config and tokenizer.")
+    token: str | None = flag(None, "A Hub access token, in place of the one you logged in with.")
+    trust_remote_code: bool = flag(False, "Let the model's or tokenizer's repository run its own code.")
+    dtype: str = flag(
+        "float32",
+        "The type of the weights; `auto` is the checkpoint's. For mixed precision, leave this and pass --bf16.",
+        choices=("auto", "bfloat16", "float16", "float32"),
     )
 
     def __post_init__(self) -> None:
@@ -101,24 +102,24 @@ class ModelArguments:
 class DataTrainingArguments:
     """Where the text comes from, and how it is cut and masked."""
 
-    dataset_name: str | None = HfArg(default=None, help="A Hub id or folder for `datasets.load_dataset`.")
-    dataset_config_name: str | None = HfArg(default=None, help="Which subset of --dataset_name to read.")
-    train_file: str | None = HfArg(default=None, help="A txt, csv, json or jsonl file to train on, or a glob of them.")
-    validation_file: str | None = HfArg(default=None, help="The same, to evaluate on.")
-    text_column_name: str | None = HfArg(default=None, help="By default `text`, or else the only column of strings.")
-    validation_split_percentage: int = HfArg(default=5, help="How much to hold out, lacking validation data.")
-    max_seq_length: int = HfArg(default=512, help="Tokens in the encoder's input, once its spans are masked.")
-    mlm_probability: float = HfArg(default=0.15, help="The share of each sequence that is masked.")
-    mean_noise_span_length: float = HfArg(default=3.0, help="Tokens in a masked span, on average.")
-    line_by_line: bool = HfArg(default=False, help="Make one sequence of each text, truncated, instead of packing.")
-    pad_to_max_length: bool = HfArg(default=False, help="Give all batches one shape, as packed ones have anyway.")
-    max_train_samples: int | None = HfArg(default=None, help="Train on only the first so many sequences.")
-    max_eval_samples: int | None = HfArg(
-        default=None, help=f"Evaluate on only the first so many sequences; of a stream, {STREAMED_EVAL_SAMPLES}."
+    dataset_name: str | None = flag(None, "A Hub id or folder for `datasets.load_dataset`.")
+    dataset_config_name: str | None = flag(None, "Which subset of --dataset_name to read.")
+    train_file: str | None = flag(None, "A txt, csv, json or jsonl file to train on, or a glob of them.")
+    validation_file: str | None = flag(None, "The same, to evaluate on.")
+    text_column_name: str | None = flag(None, "By default `text`, or else the only column of strings.")
+    validation_split_percentage: int = flag(5, "Without validation data, hold out this share of the texts.")
+    max_seq_length: int = flag(512, "Tokens in the encoder's input, once its spans are masked.")
+    mlm_probability: float = flag(0.15, "The share of each sequence that is masked.")
+    mean_noise_span_length: float = flag(3.0, "Tokens in a masked span, on average.")
+    line_by_line: bool = flag(False, "Make one sequence of each text, truncated, instead of packing.")
+    pad_to_max_length: bool = flag(False, "Give all batches one shape, as packed ones have anyway.")
+    max_train_samples: int | None = flag(None, "Train on only the first so many sequences.")
+    max_eval_samples: int | None = flag(
+        None, f"Evaluate on only the first so many sequences; of a stream, {STREAMED_EVAL_SAMPLES}."
     )
-    streaming: bool = HfArg(default=False, help="Read and tokenize the text while training. Needs --max_steps.")
-    preprocessing_num_workers: int | None = HfArg(default=None, help="How many processes tokenize the text.")
-    overwrite_cache: bool = HfArg(default=False, help="Tokenize again, even if an earlier run left the result.")
+    streaming: bool = flag(False, "Read and tokenize the text while training. Needs --max_steps.")
+    preprocessing_num_workers: int | None = flag(None, "How many processes tokenize the text.")
+    overwrite_cache: bool = flag(False, "Tokenize again, even if an earlier run left the result.")
 
     def __post_init__(self) -> None:
         files = [file for file in (self.train_file, self.validation_file) if file]
