@@ -70,7 +70,7 @@ class RMSScaledAdamW(Optimizer):
             The learning rate, as a share of each tensor's RMS.
         betas (`tuple[float, float]`, *optional*, defaults to `(0.9, 0.999)`):
             The decay rates of the averages of the gradient and of its square.
-        eps (`float`, *optional*, defaults to 1e-8):
+        eps (`float`, *optional*, defaults to 1e-08):
             Added to the denominator.
         weight_decay (`float`, *optional*, defaults to 0.0):
             Each step shrinks the weights by the share `lr * weight_decay`, whatever their RMS.

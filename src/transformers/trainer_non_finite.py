@@ -19,6 +19,10 @@ _ACCELERATOR_CHECK_STEPS = 50
 class NonFiniteLossError(FloatingPointError):
     """Raised by [`NonFiniteLossCallback`], on every process, when the loss or the weights are NaN or infinite."""
 
+    # `utils/check_docstrings.py` needs a signature, which built-in exceptions lack.
+    def __init__(self, *args: object) -> None:
+        super().__init__(*args)
+
 
 def _weights_are_finite(model: torch.nn.Module, device: torch.device) -> torch.Tensor:
     """Whether this process's share of the trained weights is finite, without waiting for the device."""

@@ -40,7 +40,7 @@ class TokenizerFit:
             The share of tokens that are unknown because the tokenizer lacks their characters.
         literal_unknown_share (`float`):
             The share of tokens that are unknown because the text itself says `<unk>`.
-        warnings (`list[str]`):
+        warnings (`list[str]`, *optional*, defaults to `<factory>`):
             What does not fit, and what to do about it.
     """
 

@@ -30,11 +30,10 @@ class PretrainingRun:
     """
     What [`pretrain`] returns.
 
-    Attributes:
-        model ([`PreTrainedModel`]): The trained model, in evaluation mode.
-        tokenizer ([`PreTrainedTokenizerBase`]): Its tokenizer.
-        metrics (`dict[str, float]`): The results of training and of evaluation, as in `all_results.json`.
-        output_dir (`str`): Where all of these were saved. It is not the folder asked for if that one was taken.
+    - `model`: The trained model, in evaluation mode.
+    - `tokenizer`: Its tokenizer.
+    - `metrics`: The results of training and of evaluation, as in `all_results.json`.
+    - `output_dir`: Where all of these were saved. It is not the folder asked for if that one was taken.
     """
 
     def __init__(self, output_dir: str, metrics: dict[str, float], load: Callable[[], tuple[Any, Any]]) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from torch.optim.lr_scheduler import LambdaLR
 
 
-def _are_close(first: Sequence[float], second: Sequence[float]) -> bool:
+def _are_close(first: Sequence[Any], second: Sequence[Any]) -> bool:
     return len(first) == len(second) and all(math.isclose(a, b, rel_tol=1e-6) for a, b in zip(first, second))
 
 

@@ -64,11 +64,11 @@ class PackedCorpus:
             The sequences to train on. A stream is already shuffled.
         validation (`Dataset`):
             The sequences to evaluate on, finite even if the corpus is streamed.
-        test (`Dataset`, *optional*):
+        test (`Dataset` or `None`):
             The test sequences, if the corpus has a test split that fills at least one.
         length (`int`):
             Tokens in each sequence.
-        counts (`dict[str, PackingCounts]`):
+        counts (`dict[str, PackingCounts]`, *optional*, defaults to `<factory>`):
             The counts by split. A streamed train split has none, since it has not been read yet.
     """
 
