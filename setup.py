@@ -30,11 +30,12 @@ DEVELOPMENT = [
     "peft",
     "pip",
     "pytest",
+    "pytest-timeout",
     "pytest-xdist",
     "ruff==0.14.10",
     "torchdata",
 ]
-UPSTREAM_TESTS = ["httpx", "pytest-asyncio", "pytest-env", "pytest-order", "pytest-timeout", "timeout-decorator"]
+UPSTREAM_TESTS = ["httpx", "pytest-asyncio", "pytest-env", "pytest-order", "timeout-decorator"]
 
 VERSION = pinned_version(ROOT)
 try:

@@ -25,7 +25,7 @@ def check(files: list[Path], package: Path = ROOT / PACKAGE) -> int:
     exports = (composed_package(ROOT) / "__init__.py").read_text("utf-8") + UNREAD_MODELS
     write_package(composed_package(ROOT), {**ours, "__init__.py": exports}, tree)
     targets = [tree / file.relative_to(package) if file.is_relative_to(package) else file for file in files]
-    search = [tree.parent, ROOT / "utils", ROOT / "benchmark", ROOT / "examples" / "pytorch"]
+    search = [tree.parent, ROOT / "utils", ROOT / "benchmark"]
     result = subprocess.run(
         [sys.executable, "-m", "mypy", "--explicit-package-bases", *map(str, targets)],
         cwd=ROOT,

@@ -1,19 +1,24 @@
 """The export, on a small made-up upstream, and on the pinned release's source archive."""
 
+import math
 from pathlib import Path
 
 import export_patch
 import pytest
 import yaml
-from check_export import prove
+from check_export import prove, run_patch
 from composer.patches import exported_patches
 from exporter.commands import git
 from exporter.releases import STAND_INS, make_clone
+from exporter.sizes import FIX_LINES, STEP_LINES
 
 from tests.fork.test_composer import BAKE, INIT, KITCHEN, Checkout
 
 
 ROOT = Path(__file__).parents[2]
+# The most commits and lines of the exports that our users asked for.
+LIMITS = {"t5_mlm_standalone": (1, 800), "prophetnet_seq2seq_batch": (2, 400), "bigbird_block_padding": (2, 700)}
+PARTS = 2
 UNTIDY = "\n\nLOOSE   =   [1,2]\n"
 PAGE = """\
 # Toast: a guide
@@ -56,11 +61,15 @@ TOAST = {
     "title": "Toast bread",
     "why": "Bread stays cold.",
     "odds": "Slim.",
+    "threads": [123],
+    "series": "breakfast",
     "reproducer": "from transformers.kitchen import Oven\nOven().clean()",
     "needs": ["crumbs"],
     "files": [path for path in FILES if "crumbs" not in path],
     "autodoc": {"main_classes/oven": ["SLICES"]},
 }
+# A fix has no page.
+FIX = TOAST | {"files": [path for path in TOAST["files"] if not path.startswith("docs/")]}
 EDITS = [
     {"kind": "splice", "file": "kitchen.py", "from": "kitchen_splice.py"},
     {"kind": "insert", **BAKE, "where": "start", "code": "log.append( 'toast' )"},
@@ -104,6 +113,10 @@ class Project(Checkout):
     def read(self, path):
         return (self.clone / path).read_text("utf-8")
 
+    def body(self, path):
+        """A new file, less its licence."""
+        return self.read(path).partition("under the License.\n")[2].removeprefix("-->").lstrip("\n")
+
     def state(self):
         files = {
             path: path.read_bytes() for path in self.clone.rglob("*") if path.is_file() and ".git" not in path.parts
@@ -133,7 +146,7 @@ docs/source/en/_toctree.yml
 docs/source/en/crumbs.md
 docs/source/en/main_classes/oven.md
 docs/source/en/toast.md
-examples/pytorch/language-modeling/toast.py
+examples/pytorch/toast.py
 src/transformers/__init__.py
 src/transformers/kitchen.py
 src/transformers/toast.py
@@ -156,15 +169,76 @@ def test_only_our_lines_are_formatted(project):
 
 def test_no_link_dangles(project):
     project.export()
-    script = "examples/pytorch/language-modeling/toast.py"
-    assert project.read("docs/source/en/toast.md") == (
+    script = "examples/pytorch/toast.py"
+    assert project.body("docs/source/en/toast.md") == (
         "# Toast: a guide\n\nSee jam, [crumbs](crumbs#size), [Trainer](trainer), its speed, the list\n"
         f"and [the script](https://github.com/huggingface/transformers/blob/main/{script}). Run `python {script}`.\n\n"
         "```python\n# A comment, not a heading\n[abs][0](1)\n```\n\n## Limits\n\nNone.\n"
     )
     assert "from toast." in git(project.clone, "show", "HEAD~:docs/source/en/crumbs.md")
     assert "from [toast](toast)." in project.read("docs/source/en/crumbs.md")
-    assert project.read("src/transformers/toast.py").startswith('"""See jam."""')
+    assert project.body("src/transformers/toast.py").startswith('"""See jam."""')
+
+
+def test_new_files_get_the_licence_and_upstreams_keep_their_start(project):
+    project.write("examples/pytorch/toast.py", "#!/usr/bin/env python\nprint(1)\n")
+    project.export()
+    for path in ("src/transformers/toast.py", "tests/kitchen/test_toast.py", "docs/source/en/toast.md"):
+        assert project.read(path).startswith(("# Copyright 20", "<!--Copyright 20"))
+        assert "http://www.apache.org/licenses/LICENSE-2.0" in project.read(path)
+    assert project.read("examples/pytorch/toast.py").startswith("#!/usr/bin/env python\n# Copyright")
+    assert project.body("examples/pytorch/toast.py") == "print(1)\n"
+    assert "Copyright" not in project.read("src/transformers/kitchen.py")
+
+
+def test_text_about_the_fork_or_stock_is_left_out(project):
+    page = """\
+# Crumbs
+
+They are small.
+
+Stock leaves them
+on the floor.
+
+- Rye
+- Wheat, in this fork
+- Oats
+
+| Bread | Crumbs |
+|---|---|
+| Rye | Few |
+| Wheat | More than stock |
+
+| Bread | Stock |
+|---|---|
+| Rye | Few |
+
+## Differences from stock
+
+Many.
+
+## Upgrading
+
+The first release had none.
+
+## Size
+
+Small.
+"""
+    project.write("docs/source/en/crumbs.md", page)
+    project.export("crumbs")
+    assert project.body("docs/source/en/crumbs.md") == (
+        "# Crumbs\n\nThey are small.\n\n- Rye\n- Oats\n\n| Bread | Crumbs |\n|---|---|\n| Rye | Few |\n\n## Size\n\nSmall.\n"
+    )
+
+
+def test_a_readme_becomes_a_section_of_upstreams(project):
+    project.write(project.clone / "examples/README.md", "# Examples\n")
+    project.commit()
+    project.write("examples/README.md", "## Toast\n")
+    project.patch(*EDITS, **TOAST | {"files": [*TOAST["files"], "examples/README.md"]})
+    project.export()
+    assert project.read("examples/README.md") == "# Examples\n\n## Toast\n"
 
 
 def test_description(project, capsys):
@@ -173,6 +247,7 @@ def test_description(project, capsys):
     assert description.startswith("# Toast bread\n\n## The fault\n\nBread stays cold.\n")
     for part in (TOAST["reproducer"], "- Sweep crumbs", "broom>=2", "pytest tests/kitchen/test_toast.py", "takes 3 s"):
         assert part in description
+    assert "https://github.com/huggingface/transformers/issues/123" in description
     assert "An AI model wrote this code" in description and description.endswith("Slim.\n")
 
 
@@ -213,7 +288,7 @@ def test_a_failing_hook_leaves_the_checkout_as_it_was(project):
 
 def test_an_ignored_file_is_not_overwritten(project):
     project.write(project.clone / ".git/info/exclude", "toast.py\n")
-    project.write(project.clone / "examples/pytorch/language-modeling/toast.py", "mine")
+    project.write(project.clone / "examples/pytorch/toast.py", "mine")
     project.refuses("already")
 
 
@@ -228,8 +303,8 @@ def test_other_refusals(project):
 
 def test_the_proof_finds_a_fix_that_fixes_nothing(project):
     project.write("tests/kitchen/test_toast.py", "def test_toast():\n    pass\n")
-    project.patch(*EDITS, **TOAST | {"reproducer": "pass"})
-    faults = prove("toast", project.root, project.clone)
+    project.patch(*EDITS, **FIX | {"reproducer": "pass"})
+    _, faults = prove("toast", project.root, project.clone)
     assert faults == [
         "its reproducer raises nothing without the fix",
         "none of its tests runs and fails without the fix",
@@ -237,16 +312,18 @@ def test_the_proof_finds_a_fix_that_fixes_nothing(project):
 
 
 def test_the_proof_passes_a_sound_fix(project):
+    project.patch(*EDITS, **FIX)
     before = project.state()[1:]
-    assert prove("toast", project.root, project.clone) == []
+    assert prove("toast", project.root, project.clone)[1] == []
     assert project.state()[1:] == before
 
 
 def test_the_proof_finds_a_missing_need_and_a_trace(project):
     project.write("examples/pytorch/toast.py", "STOCK = '.composed/upstream'\n")
     project.patch(*EDITS, **TOAST | {"needs": []})
-    faults = "\n".join(prove("toast", project.root, project.clone))
+    faults = "\n".join(prove("toast", project.root, project.clone)[1])
     for fault in (
+        "a fix gets no page",
         "a trace of the fork",
         "kitchen.py imports transformers.crumbs, so the patch needs crumbs",
         "test_toast fails",
@@ -254,9 +331,42 @@ def test_the_proof_finds_a_missing_need_and_a_trace(project):
         assert fault in faults
 
 
-def test_every_patch_exports_alone_to_the_release(release, tmp_path):
+@pytest.mark.parametrize(
+    "lines, fields, fits",
+    [
+        (100, {"needs": []}, True),
+        (FIX_LINES, {"needs": []}, False),
+        (100, {}, False),
+        (FIX_LINES, {"series": "breakfast"}, True),
+        (STEP_LINES, {"series": "breakfast"}, False),
+        (STEP_LINES, {"kind": "feature"}, True),
+    ],
+)
+def test_a_fix_is_one_short_commit_unless_it_is_a_step_of_a_series(project, lines, fields, fits):
+    project.write("src/transformers/toast.py", "SLICES = 2\n" * lines)
+    files = ["src/transformers/toast.py", "tests/kitchen/test_toast.py"]
+    project.patch(EDITS[1], **FIX | {"series": "", "files": files} | fields)
+    size, faults = prove("toast", project.root, project.clone, None)
+    assert (not faults) == fits
+    assert size.commits == 1 + ("needs" not in fields) and lines < size.own_lines < lines + 50
+
+
+@pytest.mark.parametrize("part", range(PARTS))
+def test_every_patch_exports_alone_to_the_release(release, tmp_path, part):
     patches = exported_patches(ROOT)
     clone = make_clone(release, patches.values(), tmp_path / "clone")
-    # `make test-export` runs the tests of them all.
-    faults = {name: prove(name, ROOT, clone, run=name == "t5_decoder_start") for name in patches}
-    assert {name: found for name, found in faults.items() if found} == {}
+    faults = {}
+    for name in sorted(patches)[part::PARTS]:
+        # `make test-export` runs the tests of them all.
+        size, found = prove(name, ROOT, clone, run_patch if name == "t5_decoder_start" else None)
+        commits, lines = LIMITS.get(name, (math.inf, math.inf))
+        if found or size.commits > commits or size.lines > lines:
+            faults[name] = (size, found)
+    assert faults == {}
+
+
+def test_the_standalone_example_leaves_the_library_alone():
+    patches = exported_patches(ROOT)
+    assert LIMITS.keys() <= patches.keys()
+    patch = patches["t5_mlm_standalone"]
+    assert not patch.edit and not patch.modules

@@ -9,6 +9,7 @@ from pathlib import Path
 import check_types
 from composer.patches import PACKAGE, load_patches
 from exporter.imports import imported_names, module_name
+from judge.table import ODDS
 
 
 ROOT = Path(__file__).parents[2]
@@ -34,9 +35,9 @@ def test_each_patch_has_tests_and_each_test_and_example_a_patch():
     assert [file for file in listed if not (ROOT / file).is_file()] == []
     assert (python_files("tests") | python_files("examples")) - python_files("tests/fork") - listed == set()
     assert [name for name, patch in PATCHES.items() if not any("/test_" in file for file in patch.files)] == []
-    assert [
-        name for name, patch in PATCHES.items() if patch.is_exported and not (patch.reproducer and patch.odds)
-    ] == []
+    exported = [patch for patch in PATCHES.values() if patch.is_exported]
+    assert [patch.name for patch in exported if not (patch.reproducer and patch.odds.startswith(ODDS))] == []
+    assert [patch.name for patch in exported if patch.kind == "fix" and not patch.tests_in] == []
 
 
 def test_imports_point_down():

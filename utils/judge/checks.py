@@ -43,7 +43,7 @@ def usual_complaints(clone: Path, files: Iterable[str], memory: Memory) -> Compl
     git(clone, "switch", "--quiet", "--create", "untouched")
     for path in (clone / file for file in files):
         with path.open("a", encoding="utf-8") as stream:
-            stream.write("# Touched\n" if path.suffix == ".py" else "\n")
+            stream.write("\n\n# Touched\n" if path.suffix == ".py" else "\n")
     git(clone, "commit", "--quiet", "--all", "--no-verify", "--message=Touch")
     found = complaints(clone, memory)
     git(clone, "switch", "--quiet", "main")
