@@ -1,4 +1,5 @@
 import gc
+import logging
 import os
 import subprocess
 import sys
@@ -17,6 +18,15 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 def pytest_collection_finish():
     # Each `Trainer.train` collects garbage, which would go through all that has been imported.
     gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def keep_verbosity():
+    """Trainer and the examples set the library's log level, which would decide what later tests find in the log."""
+    logger = logging.getLogger("transformers")
+    level = logger.level
+    yield
+    logger.setLevel(level)
 
 
 @pytest.fixture(scope="session")

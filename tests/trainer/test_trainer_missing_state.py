@@ -3,7 +3,7 @@ from pathlib import Path
 from parameterized import parameterized
 
 from transformers import BertConfig, TrainingArguments, is_torch_available
-from transformers.testing_utils import CaptureLogger, TestCasePlus, require_torch
+from transformers.testing_utils import CaptureLogger, LoggingLevel, TestCasePlus, require_torch
 from transformers.utils import logging
 
 
@@ -25,7 +25,8 @@ class MissingStateTest(TestCasePlus):
         train(1, saved_only_model)
         if remove:
             Path(folder, "checkpoint-1", remove).unlink()
-        with CaptureLogger(logging.get_logger("transformers.trainer_resume.missing_state")) as log:
+        logger = logging.get_logger("transformers.trainer_resume.missing_state")
+        with LoggingLevel(logging.WARNING), CaptureLogger(logger) as log:
             train(2, saves_only_model)
         return log.out
 
