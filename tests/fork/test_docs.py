@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from accelerate.state import AcceleratorState
+from composer.patches import exported_patches, with_needs
 
 
 ROOT = Path(__file__).parents[2]
@@ -18,7 +19,7 @@ def snippets(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", filter(snippets, PAGES), ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", list(filter(snippets, PAGES)), ids=lambda page: page.stem)
 def test_snippets_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     script = tmp_path / f"{page.stem}_snippets.py"
@@ -42,3 +43,10 @@ def test_links_and_scripts_exist(page):
 def test_the_readme_lists_every_page():
     readme = (ROOT / "README.md").read_text(encoding="utf-8")
     assert [page.name for page in ROOT.glob("docs/**/*.md") if page.relative_to(ROOT).as_posix() not in readme] == []
+
+
+def test_the_table_of_exports_has_every_patch_with_its_commits():
+    page = (ROOT / "docs/source/en/upstream_exports.md").read_text(encoding="utf-8")
+    rows = re.findall(r"^\| `(\w+)` \|[^|]+\|[^|]+\| (\d+) \|", page, re.MULTILINE)
+    patches = exported_patches(ROOT)
+    assert sorted(rows) == [(name, str(len(with_needs([name], patches)))) for name in sorted(patches)]
