@@ -28,14 +28,20 @@ ROOT = Path(__file__).resolve().parents[1]
 Check = Callable[[Patch, Path, Path], Iterator[str]]
 # Scripts run as tests, so that one process imports torch for all of a patch's checks.
 SCRIPT_TEST = "\n\ndef test_{name}():\n    exec(compile({code!r}, {name!r}, 'exec'), {{'__name__': '__main__'}})\n"
+# Upstream's test file for the examples imports them all, and with them torchvision, evaluate and more. Ours run by path.
+WITHOUT_EXAMPLES = """
+import pathlib, sys, types
+sys.modules.update({path.stem: types.ModuleType(path.stem) for path in pathlib.Path().glob("examples/*/*/run_*.py")})
+"""
 
 
 def _run_tests(clone: Path, scripts: Mapping[str, str], *arguments: str) -> dict[str, str]:
     """Runs `scripts` and then pytest's `arguments`. Returns the error of each test that ran, empty if it passed."""
     tests = "".join(SCRIPT_TEST.format(name=name, code=code) for name, code in scripts.items())
-    (clone / "test_scripts.py").write_text(tests, "utf-8")
+    (clone / "test_scripts.py").write_text(WITHOUT_EXAMPLES + tests, "utf-8")
     command = [sys.executable, "-m", "pytest", "--continue-on-collection-errors", "--junitxml=report.xml"]
-    command += ["test_scripts.py", *arguments]
+    # As a plugin it is imported before any other test file.
+    command += ["-p", "test_scripts", "test_scripts.py", *arguments]
     environment = os.environ | python_environment(clone)
     # Plugins are slow to load, but upstream's conftest.py has hooks for some.
     if not (clone / "conftest.py").exists():

@@ -118,6 +118,12 @@ def test_our_optimizers_take_new_settings(tmp_path, before, after, expected):
         Path(checkpoint(tmp_path, 4), "run_settings.json").unlink(missing_ok=True)
 
 
+def test_a_run_that_finished_within_an_epoch_keeps_its_loss(tmp_path):
+    unbroken = TinyRun(tiny_trainer(tmp_path, logging_steps=4))
+    resumed = TinyRun(tiny_trainer(tmp_path, logging_steps=4), checkpoint(tmp_path, 8))
+    assert (resumed.steps, resumed.loss) == ([], pytest.approx(unbroken.loss))
+
+
 def stopping_run(folder, resume=None, **changes):
     stoppers = [EarlyStoppingCallback(5), EarlyStoppingCallback(9)]
     return TinyRun(tiny_trainer(folder, stoppers, **WORSENING | {"logging_steps": 2} | changes), resume)
