@@ -9,7 +9,7 @@ from transformers.testing_utils import CaptureLogger, TestCasePlus, require_torc
 if is_torch_available():
     import torch
 
-    from transformers import T5Config, T5ForConditionalGeneration, T5MLMTrainer
+    from transformers import Adafactor, T5Config, T5ForConditionalGeneration, T5MLMTrainer
     from transformers.pretraining.t5_mlm_trainer import FixedMaskDataset
 
 ROWS = [{"input_ids": list(range(10 + index, 30 + 3 * index))} for index in range(9)]
@@ -73,14 +73,14 @@ class T5MLMTrainerTest(TestCasePlus):
 
     def test_advice_fits_the_optimizer(self):
         advice = {}
-        for optim_args in ("scale_parameter=True", "scale_parameter=False"):
-            trainer = self.make_trainer(optim="adafactor", optim_args=optim_args)
+        for scaled in (True, False):
+            trainer = self.make_trainer(optim="adafactor")
             torch.nn.init.zeros_(trainer.model.decoder.block[0].layer[1].EncDecAttention.o.weight)
-            trainer.create_optimizer()
+            trainer.optimizer = Adafactor(trainer.model.parameters(), scale_parameter=scaled)
             with CaptureLogger(logging.get_logger("transformers.pretraining")) as log:
                 trainer.evaluate()
-            advice[optim_args] = "--optim" in log.out
-        self.assertEqual(advice, {"scale_parameter=True": False, "scale_parameter=False": True})
+            advice[scaled] = "--optim" in log.out
+        self.assertEqual(advice, {True: False, False: True})
 
     def test_a_models_own_loss_is_the_one_reported(self):
         class Own(T5ForConditionalGeneration):
