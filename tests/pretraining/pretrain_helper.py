@@ -1,6 +1,7 @@
 """A run that takes a fraction of a second, in a folder of the test's own."""
 
 import contextlib
+import functools
 import io
 import json
 import random
@@ -53,6 +54,18 @@ def snapshot(folder):
     return {path.relative_to(folder).as_posix(): (path.read_bytes(), path.stat().st_mtime_ns) for path in files}
 
 
+@contextlib.contextmanager
+def capture_printed():
+    """Under `log_cli`, pytest puts its own `sys.stdout` back after each warning, so a redirection would not last."""
+    printed = io.StringIO()
+    with (
+        patch("builtins.print", functools.partial(print, file=printed)),
+        patch("transformers.pretraining.report.sys", stdout=printed),
+        contextlib.redirect_stdout(printed),
+    ):
+        yield printed
+
+
 class Killed(BaseException):
     pass
 
@@ -82,7 +95,7 @@ class PretrainCase(TestCasePlus):
         self.enterContext(patch("gc.collect"))
         self.enterContext(patch("matplotlib.figure.Figure.savefig", lambda _, path, **__: Path(path).write_bytes(b"")))
         self.enterContext(patch.object(sys, "path", list(sys.path)))
-        self.printed = self.enterContext(contextlib.redirect_stdout(io.StringIO()))
+        self.printed = self.enterContext(capture_printed())
         write_corpus()
         ByT5Tokenizer().save_pretrained("bytes")
 

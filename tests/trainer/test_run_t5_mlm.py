@@ -1,6 +1,5 @@
 import contextlib
 import importlib.util
-import io
 import json
 import math
 import random
@@ -11,6 +10,7 @@ from unittest.mock import patch
 
 from parameterized import parameterized
 
+from tests.pretraining.pretrain_helper import capture_printed
 from transformers import AutoModelForSeq2SeqLM, ByT5Tokenizer, T5Config, is_torch_available, logging
 from transformers.testing_utils import (
     CaptureLogger,
@@ -73,7 +73,7 @@ class RunT5MLMTest(TestCasePlus):
             patch.object(sys, "argv", [str(SCRIPT), *flags.split()]),
             patch.object(Trainer, "__init__", keep_trainer),
             patch("datasets.config.HF_DATASETS_CACHE", self.folder / "cache"),
-            contextlib.redirect_stdout(io.StringIO()) as printed,
+            capture_printed() as printed,
             CaptureLogger(logging.get_logger("transformers")) as warnings,
         ):
             self.example.main()
