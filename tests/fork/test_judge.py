@@ -10,6 +10,7 @@ from exporter.releases import make_checkout
 from exporter.sizes import Size
 from judge.comparison import tests_for as upstream_tests_for
 from judge.memory import Memory
+from judge.run_tests import run_tests
 from judge.table import table
 from judge_upstream import judge_exports, judge_tests
 
@@ -95,6 +96,14 @@ def test_a_test_that_passes_only_on_stock_is_a_fault_unless_a_patch_contradicts_
     assert LOG_TEST in capsys.readouterr().out
     assert set(project.memory.folder.iterdir()) == kept
     assert project.state() == before
+
+
+def test_removed_names_do_not_hide_a_file_after_another_has_imported_the_package_anew(project):
+    clone, first, second = scratch(project, "stock"), "tests/trainer/test_a.py", "tests/trainer/test_b.py"
+    project.write(clone / first, "import sys\n\nsys.modules.pop('transformers', None)\n")
+    imports = "from transformers import Gone\nfrom transformers.kitchen import ALSO_GONE\n"
+    project.write(clone / second, f"{imports}\n\ndef test_other():\n    pass\n")
+    assert run_tests(clone, [first, second]) == {f"{second}::test_other": ""}
 
 
 def test_only_what_the_checkers_newly_say_of_a_branch_counts(project):

@@ -1,16 +1,25 @@
 """Appended to the `conftest.py` of a scratch clone whose tests may be of another release than its code."""
 
 import ast
-from pathlib import Path
+from contextlib import suppress
+from importlib import import_module
+from typing import Any
 
 
-def pytest_pycollect_makemodule(module_path: Path) -> None:
-    """A name that this release lacks then fails the tests that use it, and not the whole file that imports it."""
-    import transformers
+def pytest_collectstart(collector: Any) -> None:
+    """
+    A name that this release lacks then fails the tests that use it, and not the whole file that imports it.
 
-    for node in ast.walk(ast.parse(module_path.read_bytes())):
-        if isinstance(node, ast.ImportFrom) and node.module == "transformers":
-            for name in (alias.name for alias in node.names if not hasattr(transformers, alias.name)):
+    This must be done just before each file is imported, since some put a new `transformers` into `sys.modules`.
+    """
+    if collector.path.suffix != ".py" or "::" in collector.nodeid:
+        return
+    for node in ast.walk(ast.parse(collector.path.read_bytes())):
+        if isinstance(node, ast.ImportFrom) and node.module and node.module.split(".")[0] == "transformers":
+            # The file's own import reports a module that does not load.
+            with suppress(Exception):
+                module = import_module(node.module)
                 # Submodules are found by the import itself.
-                if name[0].isupper():
-                    setattr(transformers, name, None)
+                for name in (alias.name for alias in node.names if alias.name[0].isupper()):
+                    if not hasattr(module, name):
+                        setattr(module, name, None)
