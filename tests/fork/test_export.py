@@ -13,12 +13,12 @@ from exporter.releases import STAND_INS, make_clone
 from exporter.sizes import FIX_LINES, STEP_LINES
 
 from tests.fork.test_composer import BAKE, INIT, KITCHEN, Checkout
+from transformers.testing_utils import slow
 
 
 ROOT = Path(__file__).parents[2]
 # The most commits and lines of the exports that our users asked for.
 LIMITS = {"t5_mlm_standalone": (1, 800), "prophetnet_seq2seq_batch": (2, 400), "bigbird_block_padding": (2, 700)}
-PARTS = 2
 UNTIDY = "\n\nLOOSE   =   [1,2]\n"
 PAGE = """\
 # Toast: a guide
@@ -351,12 +351,20 @@ def test_a_fix_is_one_short_commit_unless_it_is_a_step_of_a_series(project, line
     assert size.commits == 1 + ("needs" not in fields) and lines < size.own_lines < lines + 50
 
 
-@pytest.mark.parametrize("part", range(PARTS))
-def test_every_patch_exports_alone_to_the_release(release, tmp_path, part):
+def test_patches_without_needs_export_alone_to_the_release(release, tmp_path):
+    check_exports(release, tmp_path, lambda patch: not patch.needs or patch.name in LIMITS)
+
+
+@slow
+def test_patches_with_needs_export_alone_to_the_release(release, tmp_path):
+    check_exports(release, tmp_path, lambda patch: patch.needs)
+
+
+def check_exports(release, tmp_path, is_chosen):
     patches = exported_patches(ROOT)
     clone = make_clone(release, patches.values(), tmp_path / "clone")
     faults = {}
-    for name in sorted(patches)[part::PARTS]:
+    for name in sorted(name for name, patch in patches.items() if is_chosen(patch)):
         # `make test-export` runs the tests of them all.
         size, found = prove(name, ROOT, clone, run_patch if name == "t5_decoder_start" else None)
         commits, lines = LIMITS.get(name, (math.inf, math.inf))
