@@ -71,6 +71,7 @@ def compare(suite, selection):
     assert ran and [case for case in ran if 2 * passed[case] < ran[case]] == []
 
 
+@slow
 def test_quick_selection(suite):
     compare(suite, QUICK)
 

@@ -15,6 +15,8 @@ import pytest
 from composer.editable import pristine_package
 from composer.patches import load_patches, pinned_version
 
+from transformers.testing_utils import slow
+
 
 ROOT = Path(__file__).parents[2]
 VERSION = pinned_version(ROOT)
@@ -71,6 +73,7 @@ def repository(tmp_path):
     return folder
 
 
+@slow
 def test_a_wheel_built_from_a_git_url_is_complete_runs_the_example_and_uninstalls(repository, tmp_path):
     run(sys.executable, "-m", "pip", "wheel", "--no-deps", f"git+{repository.as_uri()}", cwd=tmp_path)
     [wheel] = tmp_path.glob(f"transformers-{VERSION}+fork.*-py3-none-any.whl")
