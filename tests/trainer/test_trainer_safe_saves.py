@@ -3,20 +3,22 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
 import unittest
 from pathlib import Path
 from unittest.mock import patch
 
 from parameterized import parameterized
 
-from transformers import is_torch_available
+from transformers import TrainingArguments, is_torch_available
 from transformers.testing_utils import require_torch
+from transformers.trainer_resume.safe_saves import move_aside
 from transformers.trainer_utils import rotate_checkpoints
 
 
 if is_torch_available():
     from tests.trainer import killed_saves_helper
-    from tests.trainer.resume_state_helper import TornCheckpointCase
+    from tests.trainer.resume_state_helper import TornCheckpointCase, tiny_trainer
 
 
 @require_torch
@@ -68,3 +70,22 @@ class SafeSavesTest(TornCheckpointCase):
         self.go_on(None, callbacks=[killed_saves_helper.SavesEpochsLastStepTwice()])
         self.assertEqual((self.folder / "checkpoint-2" / "notes.txt").read_text(encoding="utf-8"), "mine")
         self.assertEqual(sorted(os.listdir(self.folder)), [f"checkpoint-{step}" for step in (1, 2, 3, 4)])
+
+    def test_another_process_does_not_write_into_the_save_that_is_moved_aside(self):
+        trainer = tiny_trainer(self.folder)
+        trainer.state.global_step = 3
+
+        def write_share(folder, **_):
+            Path(folder).mkdir(exist_ok=True)
+            Path(folder, "share.txt").touch()
+
+        first = threading.Timer(0.3, move_aside, [self.newest])
+        first.start()
+        with (
+            patch.object(TrainingArguments, "should_save", False),
+            patch.object(trainer, "save_model", write_share),
+            patch.object(trainer, "_save_optimizer_and_scheduler"),
+        ):
+            trainer._save_checkpoint(trainer.model, None)
+        first.join()
+        self.assertTrue((self.newest / "share.txt").exists())

@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -40,9 +39,7 @@ class Position:
     def save(self, folder: str, rank: int) -> None:
         path = Path(folder, f"{DATA_STATE_NAME}_{rank}.json")
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_suffix(".partial")
-        partial.write_text(json.dumps({"version": FORMAT_VERSION, **vars(self)}), encoding="utf-8")
-        os.replace(partial, path)
+        path.write_text(json.dumps({"version": FORMAT_VERSION, **vars(self)}), encoding="utf-8")
 
     @classmethod
     def load(cls, folder: str, rank: int, step: int) -> "Position":

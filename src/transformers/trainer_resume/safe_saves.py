@@ -9,6 +9,7 @@ import re
 import shutil
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from ..utils import logging
@@ -92,6 +93,16 @@ def move_aside(checkpoint: str, seals: Sequence[str] = ()) -> None:
         logger.warning_once(f"Overwriting a checkpoint in place, because it cannot be moved aside: {error}")  # type: ignore[attr-defined]
         _unseal(path, seals)
     path.mkdir(exist_ok=True)
+
+
+def await_move(checkpoint: str, rank: int) -> None:
+    """Keeps a process that does not call `move_aside` from writing into an earlier save that is about to be moved."""
+    path, deadline = Path(checkpoint), time.monotonic() + _SECONDS_FOR_OTHER_PROCESSES
+    earlier = (path / f"rng_state_{rank}.pth", path / "rng_state.pth")
+    # The folder may go away while it is being examined.
+    with suppress(FileNotFoundError):
+        while any(map(Path.exists, earlier)) and not find_damage(path) and time.monotonic() < deadline:
+            time.sleep(0.05)
 
 
 def clear_aside(checkpoint: str, world_size: int, seals: Sequence[str] = ()) -> None:
