@@ -7,7 +7,7 @@ import torch
 from parameterized import parameterized
 
 from tests.models.big_bird.big_bird_test_models import FAMILIES, encoder_of, gradients, padded_batch, tiny_model
-from transformers.testing_utils import TestCasePlus, require_torch_gpu
+from transformers.testing_utils import TestCasePlus, require_torch_gpu, slow
 
 
 def run_ddp_rank():
@@ -31,6 +31,7 @@ def run_ddp_rank():
 
 
 class BigBirdDevicesTest(TestCasePlus):
+    @slow
     def test_ranks_with_different_lengths(self):
         launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2"]
         command = [*launch, "-m", "tests.fork.test_big_bird_devices"]

@@ -351,13 +351,13 @@ def test_a_fix_is_one_short_commit_unless_it_is_a_step_of_a_series(project, line
     assert size.commits == 1 + ("needs" not in fields) and lines < size.own_lines < lines + 50
 
 
-def test_patches_without_needs_export_alone_to_the_release(release, tmp_path):
-    check_exports(release, tmp_path, lambda patch: not patch.needs or patch.name in LIMITS)
+def test_patches_with_a_size_limit_export_alone_to_the_release(release, tmp_path):
+    check_exports(release, tmp_path, lambda patch: patch.name in (*LIMITS, "t5_decoder_start"))
 
 
 @slow
-def test_patches_with_needs_export_alone_to_the_release(release, tmp_path):
-    check_exports(release, tmp_path, lambda patch: patch.needs)
+def test_the_other_patches_export_alone_to_the_release(release, tmp_path):
+    check_exports(release, tmp_path, lambda patch: patch.name not in LIMITS)
 
 
 def check_exports(release, tmp_path, is_chosen):

@@ -108,6 +108,7 @@ def test_a_wheel_built_from_a_git_url_is_complete_runs_the_example_and_uninstall
     assert environment.files() == before
 
 
+@slow
 def test_an_editable_install_works_in_spawned_workers_beside_peft_and_uninstalls(repository, tmp_path):
     environment = Environment(tmp_path / "environment")
     before = environment.files()

@@ -2,6 +2,8 @@
 
 import torch
 
+from transformers.testing_utils import slow
+
 
 PROGRAM = """
 import sys, torch, peft, transformers as tf
@@ -40,6 +42,7 @@ torch.save((result, peft.get_peft_model_state_dict(model)), f"{sys.argv[1]}/resu
 """
 
 
+@slow
 def test_generate_and_lora_give_stocks_results(run_stock, tmp_path, monkeypatch):
     # The same number of threads on both sides, since it decides the order of sums.
     run_stock(f"import torch; torch.set_num_threads({torch.get_num_threads()}){PROGRAM}", tmp_path / "stock")

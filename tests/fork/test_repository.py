@@ -11,6 +11,8 @@ from composer.patches import PACKAGE, load_patches
 from exporter.imports import imported_names, module_name
 from judge.table import ODDS
 
+from transformers.testing_utils import slow
+
 
 ROOT = Path(__file__).parents[2]
 PATCHES = load_patches(ROOT)
@@ -63,6 +65,7 @@ def test_imports_point_down():
     TopologicalSorter(graph).prepare()
 
 
+@slow
 def test_mypy_finds_a_planted_misuse_of_upstream(tmp_path, capsys):
     package = Path(shutil.copytree(ROOT / PACKAGE, tmp_path / "transformers"))
     planted = package / "planted.py"

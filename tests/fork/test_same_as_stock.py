@@ -6,9 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 from tests.fork import ordinary_scripts
+from transformers.testing_utils import slow
 
 
 ROOT = Path(__file__).parents[2]
@@ -61,8 +60,16 @@ def find_differences(name, stock, ours):
             yield f"run {index} is neither exact nor stock's"
 
 
-@pytest.mark.parametrize("processes", [1, 2])
-def test_unchanged_scripts(tmp_path, processes):
+def test_unchanged_scripts_in_one_process(tmp_path):
+    compare(tmp_path, 1)
+
+
+@slow
+def test_unchanged_scripts_in_two_processes(tmp_path):
+    compare(tmp_path, 2)
+
+
+def compare(tmp_path, processes):
     stock = launch(tmp_path / "stock", processes, ROOT / ".composed" / "upstream")
     ours = launch(tmp_path / "fork", processes)
     assert [f"{name}: {each}" for name in stock for each in find_differences(name, stock[name], ours[name])] == []

@@ -94,13 +94,13 @@ class StreamResumeTest(TestCasePlus):
         run = train(self.folder, random_stream(seed, noisy=False), save_strategy="no", **args)
         self.assertEqual(run.batches, expected)
 
-    @parameterized.expand([(seed,) for seed in range(12)])
+    @parameterized.expand([(seed,) for seed in range(6)])
     def test_random_pipeline(self, seed):
         self.check_random_pipeline(seed)
 
     @slow
     def test_many_random_pipelines(self):
-        for seed in range(12, 500):
+        for seed in range(6, 500):
             with self.subTest(seed=seed):
                 self.check_random_pipeline(seed)
 

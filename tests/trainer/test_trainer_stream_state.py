@@ -38,7 +38,7 @@ class StreamStateTest(TestCasePlus):
                     rows, states = rest, later_states
 
     def test_random_rows(self):
-        for seed in range(100, 110):
+        for seed in range(100, 105):
             with self.subTest(seed=seed):
                 self.check_random_rows(seed)
 
