@@ -8,10 +8,12 @@ from unittest.mock import patch
 
 import torch
 
+from tests.models.t5.test_t5_tokenizer_training import arbitrary_texts
 from tests.utils.corpus_helper import make_documents
 from transformers import (
     ByT5Tokenizer,
     CorpusArguments,
+    T5Config,
     Trainer,
     TrainingArguments,
     load_text_corpus,
@@ -102,14 +104,21 @@ def test_ranks_share_one_file_without_repeating_a_row(tmp_path):
         assert len(set(rows)) == len(rows) == 2 * 10 * BATCH
 
 
-def test_stock_loads_a_trained_tokenizer(tmp_path, run_stock):
-    text = "The ﬁrst  café <extra_id_0> walks\tover 中 <extra_id_99></s>"
-    tokenizer = train_t5_tokenizer(make_documents(300), vocab_size=160)
-    tokenizer.save_pretrained(tmp_path)
-    code = (
-        "import sys, transformers; print(transformers.AutoTokenizer.from_pretrained(sys.argv[1]).encode(sys.argv[2]))"
-    )
-    assert json.loads(run_stock(code, tmp_path, text)) == tokenizer.encode(text)
+def test_stock_loads_trained_tokenizers(tmp_path, run_stock):
+    texts = ["The ﬁrst  cafe\u0301 <extra_id_0> walks\tover 中 <extra_id_99></s>", *arbitrary_texts(200)]
+    (tmp_path / "texts.json").write_text(json.dumps(texts), encoding="utf-8")
+    tokenizers = [train_t5_tokenizer(make_documents(300), 400, lossless=lossless) for lossless in (False, True)]
+    for index, tokenizer in enumerate(tokenizers):
+        tokenizer.save_pretrained(tmp_path / str(index))
+        T5Config().save_pretrained(tmp_path / str(index))
+    code = """if True:
+        import json, sys, transformers
+        texts = json.load(open(f"{sys.argv[1]}/texts.json"))
+        tokenizers = [transformers.AutoTokenizer.from_pretrained(f"{sys.argv[1]}/{index}") for index in range(2)]
+        ids = [tokenizer(texts).input_ids for tokenizer in tokenizers]
+        print(json.dumps([ids, [tokenizers[1].decode(row[:-1]) for row in ids[1]]]))
+    """
+    assert json.loads(run_stock(code, tmp_path)) == [[tokenizer(texts).input_ids for tokenizer in tokenizers], texts]
 
 
 if __name__ == "__main__":

@@ -84,11 +84,20 @@ def test_a_stored_run_continues_in_its_folder_under_the_same_command(steps, name
 @pytest.mark.parametrize("name", ["packed-muon", "streamed-adafactor"])
 def test_the_released_script_gives_the_released_run_and_todays_script_the_same_bits(steps, name):
     shutil.rmtree(name)
-    run_released_script(COMMANDS[name])
+    flags = [*COMMANDS[name], "--hold_out", "head"]
+    run_released_script(flags)
     assert_ends_as_released(name)
-    run_example([*COMMANDS[name], "--output_dir", "today"])
+    run_example([*flags, "--output_dir", "today"])
     assert curve("today") == curve(name)
     assert Path("today/model.safetensors").read_bytes() == Path(name, "model.safetensors").read_bytes()
+
+
+def test_a_stored_checkpoint_that_was_taken_from_its_run_keeps_its_training_text(steps):
+    shutil.move("packed-muon/checkpoint-4", "checkpoint-4")
+    shutil.rmtree("packed-muon")
+    run_example([*COMMANDS["packed-muon"], "--resume_from_checkpoint", "checkpoint-4"])
+    assert steps == [5, 6, 7, 8]
+    assert_ends_as_released("packed-muon")
 
 
 def test_a_stored_run_resumes_by_the_flag_alone(steps):

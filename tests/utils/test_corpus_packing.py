@@ -65,6 +65,13 @@ class DocumentEncoderTest(CorpusTestCase):
         self.assertEqual(DocumentEncoder(tokenizer)(["a riverbank"]).tolist(), tokenizer("a riverbank").input_ids)
         self.assertNotIn(tokenizer.mask_token_id, DocumentEncoder(tokenizer)(["<mask>"]))
 
+    @parameterized.expand([("t5", unigram_tokenizer), ("byt5", ByT5Tokenizer)])
+    def test_the_users_special_tokens_keep_their_ids(self, _, make_tokenizer):
+        tokenizer = make_tokenizer()
+        tokenizer.add_tokens(["<de>"], special_tokens=True)
+        tokenizer.add_special_tokens({"extra_special_tokens": ["<hu>"]})
+        self.assertEqual(DocumentEncoder(tokenizer)(["<de> a<hu>"]).tolist(), tokenizer("<de> a<hu>").input_ids)
+
     def test_earlier_truncation_and_padding_do_not_carry_over(self):
         tokenizer = unigram_tokenizer()
         expected = sum(tokenizer(DOCUMENTS[:9]).input_ids, [])
@@ -90,7 +97,7 @@ class PackingTestCase(CorpusTestCase):
 class PackOnDiskTest(PackingTestCase):
     @parameterized.expand([(2**20, None), (50, None), (3000, 2)])
     def test_only_the_end_is_dropped(self, batch_characters, workers):
-        with patch("transformers.data.corpus.packing._BATCH_CHARACTERS", batch_characters):
+        with patch("transformers.data.corpus.rows._BATCH_CHARACTERS", batch_characters):
             packed = self.pack(DOCUMENTS[:300], preprocessing_num_workers=workers)
         for split in ("train", "validation"):
             rows, dropped = self.expected_rows(getattr(self.corpus, split))

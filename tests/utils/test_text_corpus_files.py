@@ -78,7 +78,18 @@ SAME_TEXT = {
     "columns.json": json.dumps({"text": DOCUMENTS}),
     "pandas.json": json.dumps({"text": dict(enumerate(DOCUMENTS))}),
     "wrapped.json": json.dumps({"version": "1", "data": RECORDS}, indent=1),
+    "nested.jsonl": [json.dumps({"id": 1, "doc": {"text": text}}) for text in DOCUMENTS],
+    "with_meta.jsonl": [json.dumps({"body": text, "meta": {"lang": "en"}}) for text in DOCUMENTS],
+    "jq.json": [json.dumps(record, indent=2) for record in RECORDS],
+    "joined.jsonl": JSON_LINES.replace("}\n", "}\n\ufeff"),
+    "part.jsonl.1": JSON_LINES,
+    # One frame with a window of 2 GiB, as `zstd --long=31` writes, that holds one raw block.
+    "long.txt.zst": b"\x28\xb5\x2f\xfd\x00\xa8"
+    + (len(LINES.encode()) << 3 | 1).to_bytes(3, "little")
+    + LINES.encode(),
     "a.csv": table(),
+    "two_row_header.csv": "Details,,Values\r\n" + table(),
+    "title_like_a_column.csv": "Comments\n" + table(list(enumerate(DOCUMENTS)), ["id", "body"]),
     "semicolons.csv": table(delimiter=";").encode("utf-8-sig"),
     "excel_sep.csv": "sep=;\r\n" + table(delimiter=";"),
     "title.csv": "My notes, exported today\r\n,,\r\n" + table(header=("id", "url", " Text ")),
@@ -114,7 +125,7 @@ UNREADABLE = {
     "ambiguous.parquet": (parquet({"title": ["a"], "body": ["b"]}), "'title', 'body'.*--text_column_name"),
     "numbers.parquet": (parquet({"text": [1]}), "does not hold strings"),
     "twice.csv": ("text,text\na,b\n", "several columns named"),
-    "no_header.csv": ("1,It was a dark night.\n2,It rained.\n", "line 1: .*Add a header row"),
+    "no_header.csv": ("1,It was a dark night.\n2,It rained.\n", "line 1: .*dark night.*--header_row"),
     "extra_cell.csv": ('id,text\n1,"a\nb"\n2,c, d\n', "line 4: 3 cell.*double quotes"),
     "open_quote.csv": ('id,text\n1,a\n2,"b\n3,c\n', "line 3: the quotes"),
     "cut_short.txt.gz": (gzip.compress("\n".join(MANY).encode())[:-20], "damaged, cut short"),
@@ -122,13 +133,58 @@ UNREADABLE = {
     "not.parquet": (LINES, "not what its name says"),
     "not.zip": (LINES, "not a whole zip"),
     "a.tar.gz": (b"", "Unpack it"),
+    "renamed_early.jsonl": (['{"text": "a"}', '{"content": "b"}'], "line 2: .*no 'text'.*content"),
+    "deep.jsonl": ([*MANY_JSON, '{"text": ' + "[" * 100_000], "line 401: .*nested beyond the limit"),
+    "deep.json": ("[" * 100_000, "nested beyond the limit"),
+}
+# What the refusal shows, the flags that settle it, and the text then.
+AMBIGUOUS = {
+    "chat.csv": ("type,content\ntext,Hi\ntext,Bye\n", "'content'", {"text_column_name": "content"}, ["Hi", "Bye"]),
+    "pandas.csv": (",type,body\n0,text,Hi\n", "'type', 'body'", {"text_column_name": "body"}, ["Hi"]),
+    "headless.csv": ("Hello\nGood day\n", "'Hello'", {"header_row": 0}, ["Hello", "Good day"]),
+    "numbered.csv": ("1;Hello\n2;Good day\n", "'Hello'", {"header_row": 0}, ["Hello", "Good day"]),
+    "odd_name.csv": ("Utterance\nGood day\n", "'Utterance'", {"header_row": 1}, ["Good day"]),
+    "plain.tsv": ('id\ttext\n1\t"a\n2\tb"\n', "line 2", {"quoted_cells": False}, ['"a', 'b"']),
+    "quoted.tsv": ('id\ttext\n1\t"f:\n\tb"\n', "line 2", {"quoted_cells": True}, ["f:\n\tb"]),
+    "records.dat": (['{"text": "a"}'], "JSON", {"file_format": "json"}, ["a"]),
+    "records.txt": (['{"text": "a"}'], "JSON", {"file_format": "text"}, ['{"text": "a"}']),
+    "posts.jsonl": (
+        ['{"body": "Post", "comments": [{"text": "A comment"}]}', '{"body": "Next", "comments": []}'],
+        "'body'.*'comments.text'",
+        {"text_column_name": "body"},
+        ["Post", "Next"],
+    ),
+    "inner.jsonl": (
+        ['{"id": "d0", "doc": {"text": "a"}}'] * 2,
+        "'doc.text'",
+        {"text_column_name": "doc.text"},
+        ["a"] * 2,
+    ),
+    "version.json": (
+        '{"version": "1.0", "data": ["one", "two"]}',
+        "'data'",
+        {"text_column_name": "data"},
+        ["one", "two"],
+    ),
+    "inner.parquet": (
+        parquet({"id": ["d0"] * 2, "doc": [{"text": "a"}] * 2}),
+        "'doc.text'",
+        {"text_column_name": "doc.text"},
+        ["a"] * 2,
+    ),
+    "lists.parquet": (
+        parquet({"id": ["d0"], "parts": [["One", "Two"]]}),
+        "'parts'",
+        {"text_column_name": "parts"},
+        ["One", "Two"],
+    ),
 }
 
 
 class CorpusFilesTest(CorpusTestCase):
     def read(self, *paths, **flags):
         """The training documents, which must be the same streamed or not."""
-        flags.update(train_file=list(paths), validation_file=self.write("../valid.txt", "Held out."))
+        flags.update(train_file=list(paths), validation_file=self.write("../valid.txt", '"Held out."'))
         on_disk = texts_of(self.load(**flags).train)
         self.assertEqual(texts_of(self.load(**flags, streaming=True).train), on_disk)
         return on_disk
@@ -143,6 +199,14 @@ class CorpusFilesTest(CorpusTestCase):
         with self.assertRaisesRegex(ValueError, f"{name}.*{message}"):
             self.read(self.write(name, content))
         self.assertEqual([path for path in self.cache.rglob("*") if path.is_file()], [])
+
+    @parameterized.expand(AMBIGUOUS)
+    def test_ambiguity_is_refused_until_the_flag_that_it_names_settles_it(self, name):
+        content, shown, flags, expected = AMBIGUOUS[name]
+        path = self.write(name, content)
+        with self.assertRaisesRegex(ValueError, f"{name}.*{shown}.*--{next(iter(flags))}"):
+            self.read(path)
+        self.assertEqual(self.read(path, **flags), expected)
 
     def test_named_encoding_yields_to_a_byte_order_mark(self):
         self.write("a.txt", "“café”".encode("cp1252"))
@@ -170,7 +234,7 @@ class CorpusFilesTest(CorpusTestCase):
             self.write(name, name)
         self.write("empty.csv", "")
         expected = ["a.txt", "b[1].txt", "sub/c.txt"]
-        with self.assertLogs("transformers.data.corpus.files", "WARNING") as logs:
+        with self.assertLogs("transformers.data.corpus.sources", "WARNING") as logs:
             self.assertEqual(self.read(self.folder), expected)
         self.assertIn("picture.png", logs.output[0])
         self.assertEqual(self.read(f"{self.folder}/**/*.txt"), expected)
@@ -201,21 +265,22 @@ class CorpusFilesTest(CorpusTestCase):
         self.assertEqual(self.read(self.write("a.csv", table([[text]], ["text"]))), parts)
         self.assertEqual(list(cut_document(["abcde", "fg h"], limit=3)), ["abc", "def", "g h"])
 
-    @parameterized.expand(["a.txt", "a.json"])
-    def test_file_without_line_breaks_is_read_in_bounded_memory(self, name):
-        words = ["word " * 200] * 10_000
-        path = self.write(name, "".join(words) if name == "a.txt" else json.dumps(words))
-        with patch("transformers.data.corpus.json_reader.MAX_RECORD_CHARACTERS", 2**17):
-            tracemalloc.start()
-            self.addCleanup(tracemalloc.stop)
-            blocks = plan_blocks(find_files([path], "train"), None, None)
-            count = sum(text.count("word") for block in blocks for text in block.documents())
+    def test_file_without_line_breaks_is_read_in_bounded_memory(self):
+        path = self.write("a.txt", "word " * 2_000_000)
+        tracemalloc.start()
+        self.addCleanup(tracemalloc.stop)
+        blocks = plan_blocks(find_files([path], "train"), None, None)
+        count = sum(text.count("word") for block in blocks for text in block.documents())
         self.assertEqual(count, 2_000_000)
         self.assertLess(tracemalloc.get_traced_memory()[1], 2_000_000)
 
-    @parameterized.expand([("jsonl", "json", '{"text": "%s"}'), ("csv", "csv", "text\n%s")])
-    def test_record_over_the_limit_is_refused(self, suffix, module, template):
+    @parameterized.expand([("jsonl", '{"text": "%s"}'), ("csv", "text\n%s"), ("json", '["%s"]')])
+    def test_record_over_the_limit_is_refused(self, suffix, template):
         path = self.write(f"a.{suffix}", template % ("word " * 100_000))
-        with patch(f"transformers.data.corpus.{module}_reader.MAX_RECORD_CHARACTERS", 1000):
-            with self.assertRaisesRegex(ValueError, r"line \d: .*longer than the limit"):
-                self.read(path)
+        limits = {"MAX_RECORD_CHARACTERS": 1000, "MAX_JSON_CHARACTERS": 2000}
+        with (
+            patch("transformers.data.corpus.reading.MAX_RECORD_CHARACTERS", 1000),
+            patch.multiple("transformers.data.corpus.json_reader", **limits),
+            self.assertRaisesRegex(ValueError, r"line \d: .*longer than the limit"),
+        ):
+            self.read(path)

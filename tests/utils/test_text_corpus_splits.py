@@ -34,6 +34,14 @@ class CorpusArgumentsTest(CorpusTestCase):
             ({"shuffle_buffer_size": 10}, "needs --streaming"),
             ({"validation_split_percentage": 100}, "below 100"),
             ({"max_eval_samples": 0}, "at least 1"),
+            ({"train_file": "a", "sampling_alpha": 0.3}, "several sources"),
+            ({"train_file": ["a", "b"], "sampling_alpha": 3}, "from 0"),
+            ({"train_file": ["a", "b"], "source_weights": [1]}, "one for each"),
+            ({"train_file": ["a", "b"], "source_weights": [1, -1]}, "at least 0"),
+            ({"train_file": ["a", "b"], "source_weights": [1, float("nan")]}, "at least 0"),
+            ({"train_file": ["a", "b"], "source_weights": [1, 1], "sampling_alpha": 0}, "only one"),
+            ({"dataset_name": "a", "document": "file"}, "only applies"),
+            ({"train_file": "a", "document": "page"}, "line or file"),
         ]
     )
     def test_contradictory_flags(self, flags, message):
@@ -46,11 +54,6 @@ class CorpusArgumentsTest(CorpusTestCase):
 
 
 class CorpusSplitsTest(CorpusTestCase):
-    def test_first_documents_are_held_out(self):
-        corpus = self.load(train_file=self.write("a.txt", DOCUMENTS))
-        self.assertEqual((texts_of(corpus.validation), texts_of(corpus.train)), (DOCUMENTS[:50], DOCUMENTS[50:]))
-        self.assertIsNone(corpus.test)
-
     def test_stream_holds_out_the_same_documents_in_any_order(self):
         corpus = self.load(train_file=self.write("a.txt", DOCUMENTS), streaming=True, validation_split_percentage=10)
         held_out = texts_of(corpus.validation)
@@ -93,13 +96,15 @@ class CorpusSplitsTest(CorpusTestCase):
 
     def test_cache_follows_the_file(self):
         path = self.write("a.txt", ["a", "b"])
-        cached = self.load(train_file=path).train.cache_files[0]["filename"]
+        self.load(train_file=path)
+        [cached] = self.cache.rglob("documents.arrow")
         written = os.stat(cached).st_ino
         self.load(train_file=path)
         self.assertEqual(os.stat(cached).st_ino, written)
         self.load(train_file=path, overwrite_cache=True)
         self.assertNotEqual(os.stat(cached).st_ino, written)
-        self.assertEqual(texts_of(self.load(train_file=self.write("a.txt", ["a", "cd"])).train), ["cd"])
+        corpus = self.load(train_file=self.write("a.txt", ["a", "cd"]))
+        self.assertCountEqual(texts_of(corpus.train) + texts_of(corpus.validation), ["a", "cd"])
 
     @parameterized.expand(MODES)
     def test_demonstration_corpus(self, _, streaming):

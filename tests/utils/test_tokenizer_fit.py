@@ -37,6 +37,21 @@ class TokenizerFitTest(CorpusTestCase):
         fit = measure_tokenizer_fit(TOKENIZER, ["river <unk>"])
         self.assertEqual((fit.unknown_share, fit.literal_unknown_share, fit.warnings), (0, 0.5, []))
 
+    def test_a_round_trip_is_measured(self):
+        fit = measure_tokenizer_fit(TOKENIZER, ["river\nрека cafe\u0301"])
+        self.assertEqual((fit.lost_layout_share, round(fit.lost_share, 1)), (1, 0.6))
+        fit = measure_tokenizer_fit(ByT5Tokenizer(), ["river\n\tрека  café"])
+        self.assertEqual((fit.lost_layout_share, fit.lost_share), (0, 0))
+
+    def test_lost_layout_warns_only_of_code(self):
+        code, prose = "rivers:\n    rivers:\n\trivers", "rivers\n    rivers\n\nrivers"
+        warnings = [len(measure_tokenizer_fit(TOKENIZER, [text]).warnings) for text in (code, prose)]
+        self.assertEqual(warnings, [2, 0])
+        self.assertEqual(measure_tokenizer_fit(ByT5Tokenizer(), [code]).warnings, [])
+
+    def test_text_without_spaces_is_reported_by_the_character(self):
+        self.assertIn("3.00 tokens per character", measure_tokenizer_fit(ByT5Tokenizer(), ["中文" * 20]).summary())
+
     def test_spelling_out_warns_except_for_byt5(self):
         self.assertIn("spells the text out", measure_tokenizer_fit(TOKENIZER, ["sss sss"]).warnings[0])
         self.assertEqual(measure_tokenizer_fit(ByT5Tokenizer(), ["sss sss"], model_vocab_size=384).warnings, [])

@@ -2,7 +2,7 @@
 
 import io
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ..utils import logging, requires_backends
@@ -11,27 +11,37 @@ from .corpus.sampling import sample_documents
 
 
 if TYPE_CHECKING:
-    from ..models.t5.tokenization_t5 import T5Tokenizer
+    from ..tokenization_utils_tokenizers import TokenizersBackend
 
 logger = logging.get_logger(__name__)
 
 MAX_CHARACTERS = 30_000_000
-_CONTROL_TOKENS = 3
-_SPELLED_OUT_SPECIAL = re.compile(r"<unk>|<pad>|</s>|<extra_id_\d+>")
+# A sample with fewer characters than this for each id may not yield the whole vocabulary.
+CHARACTERS_PER_ID = 100
+_CONTROL_TOKENS = {"pad_token": "<pad>", "eos_token": "</s>", "unk_token": "<unk>"}
+_SPELLED_OUT_SPECIAL = r"<unk>|<pad>|</s>|<extra_id_\d+>"
 # SentencePiece skips sentences over 4,192 bytes, and a character takes up to four.
 _MAX_SENTENCE_CHARACTERS = 1000
 # The share of the text whose characters each get a piece. The second is for alphabets too large for the vocabulary.
 _CHARACTER_COVERAGES = (1.0, 0.9995)
+# No lossless piece spans two of these: a word with its marks, a few digits, symbols, or space that no word takes along.
+_LOSSLESS_UNITS = r" ?[\p{L}\p{M}\x{200c}\x{200d}]+| ?\p{N}{1,3}| ?[^\s\p{L}\p{M}\p{N}]+|\s+(?= \S)|\s+"
 
 
 def train_t5_tokenizer(
-    texts: Iterable[Any], vocab_size: int, extra_ids: int = 100, max_characters: int = MAX_CHARACTERS
-) -> "T5Tokenizer":
+    texts: Iterable[Any],
+    vocab_size: int,
+    extra_ids: int = 100,
+    max_characters: int = MAX_CHARACTERS,
+    lossless: bool = False,
+    special_tokens: Sequence[str] = (),
+) -> "TokenizersBackend":
     """
-    Train a Unigram tokenizer with SentencePiece, laid out like T5's own: `<pad>`, `</s>` and `<unk>` first, and the
-    sentinels last, counting down from `<extra_id_0>` at the highest id.
+    Train a tokenizer that is laid out like T5's own: `<pad>`, `</s>` and `<unk>` first, and the sentinels last, counting
+    down from `<extra_id_0>` at the highest id.
 
-    Text is normalized with NFKC and keeps its case. No piece spans two words. The same texts give the same tokenizer.
+    It is a SentencePiece Unigram model. Text is normalized with NFKC, apart from characters that spelling depends on,
+    and keeps its case. No piece spans two words. The same texts give the same tokenizer.
 
     Args:
         texts (`Dataset`, `IterableDataset` or `Iterable[str]`):
@@ -42,46 +52,95 @@ def train_t5_tokenizer(
             The number of sentinels.
         max_characters (`int`, *optional*, defaults to 30000000):
             A larger corpus is sampled down to this size, which bounds time and memory.
+        lossless (`bool`, *optional*, defaults to `False`):
+            Train a byte-level BPE model without normalization instead, for which decoding gives back any text exactly.
+        special_tokens (`Sequence[str]`, *optional*, defaults to `()`):
+            Tokens of your own, such as language tags, that are never split.
 
     Returns:
-        [`T5Tokenizer`]: The tokenizer.
+        [`T5Tokenizer`], or a [`TokenizersBackend`] if `lossless`. Once it is saved, load either with [`AutoTokenizer`].
     """
-    requires_backends(train_t5_tokenizer, ["sentencepiece", "tokenizers"])
-    import sentencepiece
-
-    from ..models.t5.tokenization_t5 import T5Tokenizer
-
+    requires_backends(train_t5_tokenizer, ["sentencepiece", "protobuf", "tokenizers"])
     if extra_ids < 0 or max_characters < 1:
         raise ValueError(f"Expected extra_ids >= 0 and max_characters >= 1, not {extra_ids} and {max_characters}.")
-    if vocab_size <= extra_ids + _CONTROL_TOKENS:
+    _check_special_tokens(special_tokens, lossless)
+    last = [*special_tokens, *(f"<extra_id_{index}>" for index in reversed(range(extra_ids)))]
+    reserved = len(last) + len(_CONTROL_TOKENS) + (256 if lossless else 0)
+    if vocab_size <= reserved:
         raise ValueError(
-            f"A vocabulary of {vocab_size} leaves no room for text beside {extra_ids} sentinels and {_CONTROL_TOKENS} "
-            "special tokens. Raise `vocab_size`."
+            f"A vocabulary of {vocab_size} leaves no room for text beside {reserved} ids for sentinels, special tokens"
+            f"{' and bytes' if lossless else ''}. Raise `vocab_size`."
         )
-    sentences = [
-        sentence
-        for document in sample_documents(texts, max_characters)
-        for sentence in cut_document([_SPELLED_OUT_SPECIAL.sub(" ", document)], _MAX_SENTENCE_CHARACTERS)
-    ]
-    if not sentences:
+    spelled_out = re.compile("|".join([_SPELLED_OUT_SPECIAL, *map(re.escape, special_tokens)]))
+    documents = [spelled_out.sub(" ", document) for document in sample_documents(texts, max_characters)]
+    if not any(map(str.strip, documents)):
         raise ValueError("There is no text to train a tokenizer on. Allow some 20 words for each piece wanted.")
 
-    # Repeated passages would earn pieces for boilerplate, and they slow SentencePiece's suffix array to a crawl.
-    proto = _train_sentencepiece(list(dict.fromkeys(sentences)), vocab_size, extra_ids)
-    model = sentencepiece.SentencePieceProcessor(model_proto=proto)
-    vocab = [(model.id_to_piece(index), model.get_score(index)) for index in range(len(model))]
-    vocab += [(f"<extra_id_{index}>", 0.0) for index in reversed(range(extra_ids))]
-    if len(vocab) < vocab_size:
-        logger.warning(f"The text only yields a vocabulary of {len(vocab):,}, not the {vocab_size:,} asked for.")
-    # A precompiled map is the only normalizer that `T5Tokenizer` keeps when it is saved and loaded.
-    charsmap = _proto_field(_proto_field(proto, 3), 2)  # ModelProto.normalizer_spec.precompiled_charsmap
-    return T5Tokenizer(vocab=vocab, extra_ids=extra_ids, _spm_precompiled_charsmap=charsmap)
+    tokenizer = (_train_lossless if lossless else _train_ordinary)(documents, vocab_size - len(last), last, extra_ids)
+    if len(tokenizer) < vocab_size:
+        logger.warning(f"The text only yields a vocabulary of {len(tokenizer):,}, not the {vocab_size:,} asked for.")
+    return tokenizer
 
 
-def _train_sentencepiece(sentences: list[str], vocab_size: int, extra_ids: int) -> bytes:
+def _check_special_tokens(tokens: Sequence[str], lossless: bool) -> None:
+    for token in tokens:
+        if (
+            len(token) < 2
+            or token.split() != [token]
+            or re.search(_SPELLED_OUT_SPECIAL, token)
+            or tokens.count(token) > 1
+        ):
+            raise ValueError(
+                f"{token!r} cannot be a special token. Pass a list of different ones, such as <de>, that have several "
+                "characters and no space, and are not T5's own."
+            )
+        if lossless and not token.isascii():
+            raise ValueError(f"A lossless tokenizer could not decode the special token {token!r}. Spell it in ASCII.")
+
+
+def _in_order_of_use(last: list[str], extra_ids: int) -> list[str]:
+    own = len(last) - extra_ids
+    return [*reversed(last[own:]), *last[:own]]
+
+
+def _train_lossless(documents: list[str], pieces: int, last: list[str], extra_ids: int) -> "TokenizersBackend":
+    from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+
+    from ..tokenization_utils_tokenizers import TokenizersBackend
+
+    backend = Tokenizer(models.BPE())
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.pre_tokenizer = pre_tokenizers.Sequence(
+        [pre_tokenizers.Split(Regex(_LOSSLESS_UNITS), "isolated"), to_bytes]
+    )
+    backend.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=pieces,
+        special_tokens=list(_CONTROL_TOKENS.values()),
+        initial_alphabet=to_bytes.alphabet(),
+        show_progress=False,
+    )
+    backend.train_from_iterator(dict.fromkeys(documents), trainer)
+    backend.add_special_tokens(last)
+    backend.post_processor = processors.TemplateProcessing("$A </s>", "$A </s> $B </s>", [("</s>", 1)])
+    return TokenizersBackend(
+        tokenizer_object=backend,
+        extra_special_tokens=_in_order_of_use(last, extra_ids),
+        clean_up_tokenization_spaces=False,
+        model_input_names=["input_ids", "attention_mask"],
+        **_CONTROL_TOKENS,
+    )
+
+
+def _train_ordinary(documents: list[str], pieces: int, last: list[str], extra_ids: int) -> "TokenizersBackend":
     import sentencepiece
 
-    pieces = vocab_size - extra_ids
+    from .t5_normalization import NormalizingT5Tokenizer, spelling_normalizer
+
+    normalizer = spelling_normalizer()
+    parts = [part for document in documents for part in cut_document([document], _MAX_SENTENCE_CHARACTERS)]
+    # Repeated passages would earn pieces for boilerplate, and they slow SentencePiece's suffix array to a crawl.
+    sentences = [" ".join(normalizer.normalize_str(part).split()) for part in dict.fromkeys(parts)]
     alphabet = len(set().union(*map(set, sentences)))
     output = io.BytesIO()
     try:
@@ -89,6 +148,7 @@ def _train_sentencepiece(sentences: list[str], vocab_size: int, extra_ids: int) 
             sentence_iterator=iter(sentences),
             model_writer=output,
             model_type="unigram",
+            normalization_rule_name="identity",
             vocab_size=pieces,
             hard_vocab_limit=False,
             character_coverage=_CHARACTER_COVERAGES[alphabet > pieces // 4],
@@ -102,27 +162,16 @@ def _train_sentencepiece(sentences: list[str], vocab_size: int, extra_ids: int) 
         if "required_chars" not in str(error):
             raise
         raise ValueError(
-            f"A vocabulary of {vocab_size} is too small for the {alphabet} different characters in the text, beside "
-            f"{extra_ids} sentinels. Raise `vocab_size` well above {alphabet + extra_ids + _CONTROL_TOKENS}."
+            f"A vocabulary of {pieces + len(last)} is too small for the {alphabet} different characters in the text, "
+            f"beside {extra_ids} sentinels. Raise `vocab_size` well above {alphabet + len(last) + len(_CONTROL_TOKENS)}."
         ) from error
-    return output.getvalue()
-
-
-def _proto_field(message: bytes, number: int) -> bytes:
-    """A bytes or message field of a serialized protocol buffer. Reading it here spares a dependency on `protobuf`."""
-    stream = io.BytesIO(message)
-
-    def varint() -> int:
-        byte = stream.read(1)[0]
-        return byte if byte < 128 else (byte - 128) | (varint() << 7)
-
-    while stream.tell() < len(message):
-        field, wire_type = divmod(varint(), 8)
-        value = varint()
-        if wire_type == 2:
-            content = stream.read(value)
-            if field == number:
-                return content
-        elif wire_type != 0:
-            break
-    raise RuntimeError("This version of sentencepiece writes its normalizer in an unknown way.")
+    model = sentencepiece.SentencePieceProcessor(model_proto=output.getvalue())
+    vocab = [(model.id_to_piece(index), model.get_score(index)) for index in range(len(model))]
+    tokenizer = NormalizingT5Tokenizer(
+        vocab=vocab + [(token, 0.0) for token in last],
+        extra_ids=extra_ids,
+        additional_special_tokens=_in_order_of_use(last, extra_ids),
+        model_input_names=["input_ids", "attention_mask"],
+    )
+    tokenizer.backend_tokenizer.normalizer = normalizer
+    return tokenizer

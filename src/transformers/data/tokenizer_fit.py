@@ -2,6 +2,8 @@
 
 import json
 import re
+import unicodedata
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,6 +12,7 @@ import numpy as np
 
 from ..tokenization_utils_base import PreTrainedTokenizerBase
 from ..utils import logging
+from .corpus.documents import looks_like_code
 from .corpus.sampling import sample_documents
 from .corpus.tokenizing import DocumentEncoder, is_byte_tokenizer, special_token_ids
 
@@ -21,6 +24,10 @@ _MAX_UNKNOWN_SHARE = 0.01
 _MIN_BYTES_PER_TOKEN = 2.0
 # Embeddings are often padded to a round size: t5-small has 28 rows to spare, and ByT5 has up to 125.
 _MAX_SPARE_ROWS = 128
+# Runs between spaces that are longer than this on average are not words.
+_MAX_WORD_CHARACTERS = 16
+_MAX_LOST_SHARE = 0.01
+_LAYOUT = re.compile(r"[\n\t]|(?<=[\n ]) ")
 _BYTE_PIECE = re.compile(r"<0x[0-9A-F]{2}>")
 
 
@@ -42,6 +49,12 @@ class TokenizerFit:
             The share of tokens that are unknown because the text itself says `<unk>`.
         warnings (`list[str]`, *optional*, defaults to `<factory>`):
             What does not fit, and what to do about it.
+        characters (`int`, *optional*, defaults to 0):
+            Characters in the sample.
+        lost_share (`float`, *optional*, defaults to 0.0):
+            The share of characters, other than whitespace, that decoding does not give back.
+        lost_layout_share (`float`, *optional*, defaults to 0.0):
+            The same for line breaks, tabs, indentation and runs of spaces.
     """
 
     words: int
@@ -50,15 +63,25 @@ class TokenizerFit:
     unknown_share: float
     literal_unknown_share: float
     warnings: list[str] = field(default_factory=list)
+    characters: int = 0
+    lost_share: float = 0.0
+    lost_layout_share: float = 0.0
 
-    def summary(self) -> str:
+    def summary(self, name: str = "") -> str:
+        """One line, which counts words only if spaces set them apart. `name` says whose text it is."""
+        if self.characters > _MAX_WORD_CHARACTERS * self.words:
+            size, rate = f"{self.characters:,} characters", self.tokens_per_word * self.words / self.characters
+            size += f"{name and ' of '}{name}: {rate:.2f} tokens per character"
+        else:
+            size = f"{self.words:,} words{name and ' of '}{name}: {self.tokens_per_word:.2f} tokens per word"
         text = (
-            f"Tokenizer on a sample of {self.words:,} words: {self.tokens_per_word:.2f} tokens per word, "
-            f"{self.bytes_per_token:.2f} bytes per token, {self.unknown_share:.2%} unknown tokens"
+            f"Tokenizer on a sample of {size}, {self.bytes_per_token:.2f} bytes per token, "
+            f"{self.unknown_share:.2%} unknown tokens"
         )
         if self.literal_unknown_share:
             text += f" (and {self.literal_unknown_share:.2%} that the text itself marks as unknown)"
-        return text
+        text += f"; a round trip loses {self.lost_share:.2%} of the characters"
+        return text + (f" and {self.lost_layout_share:.0%} of the layout" if self.lost_layout_share else "")
 
     def __str__(self) -> str:
         return self.summary()
@@ -69,6 +92,7 @@ def measure_tokenizer_fit(
     texts: Iterable[Any],
     model_vocab_size: int | None = None,
     max_characters: int = 500_000,
+    name: str = "the corpus",
 ) -> TokenizerFit:
     """
     Tokenize a sample of `texts` as [`pack_corpus`] would, and log a warning for whatever does not fit.
@@ -82,6 +106,8 @@ def measure_tokenizer_fit(
             The number of rows in the model's embedding.
         max_characters (`int`, *optional*, defaults to 500000):
             The size of the sample.
+        name (`str`, *optional*, defaults to `"the corpus"`):
+            What to call the text in warnings.
 
     Returns:
         [`TokenizerFit`]: The figures and the warnings.
@@ -100,22 +126,40 @@ def measure_tokenizer_fit(
     fit = TokenizerFit(
         words, tokens / words, len(text.encode()) / tokens, (unknown - literal) / tokens, literal / tokens
     )
+    fit.characters = len(text)
+    fit.lost_share, fit.lost_layout_share = _round_trip_losses(tokenizer, sample, ids)
 
     if fit.unknown_share > _MAX_UNKNOWN_SHARE:
         fit.warnings.append(
-            f"The tokenizer does not fit the corpus: {fit.unknown_share:.1%} of the tokens are unknown, and the model "
+            f"The tokenizer does not fit {name}: {fit.unknown_share:.1%} of the tokens are unknown, and the model "
             "will never see the text behind them. Train a tokenizer on this corpus, or use a multilingual one."
         )
     if fit.bytes_per_token < _MIN_BYTES_PER_TOKEN and not is_byte_tokenizer(tokenizer):
         fit.warnings.append(
-            f"The tokenizer does not fit the corpus: it spells the text out at {fit.bytes_per_token:.1f} bytes per "
+            f"The tokenizer does not fit {name}: it spells the text out at {fit.bytes_per_token:.1f} bytes per "
             "token, where 3 to 5 are usual. Train a tokenizer on this corpus, or a larger one."
+        )
+    if fit.lost_layout_share > _MAX_LOST_SHARE and looks_like_code("\n".join(sample)):
+        fit.warnings.append(
+            f"The tokenizer does not fit {name}, which looks like code: it drops {fit.lost_layout_share:.0%} of the "
+            "line breaks and indentation, so the model can neither read nor write them. Train one with "
+            "--lossless_tokenizer, or use ByT5's."
         )
     if model_vocab_size is not None:
         fit.warnings += _vocabulary_warnings(max(tokenizer.get_vocab().values()) + 1, model_vocab_size)
     for warning in fit.warnings:
         logger.warning(warning)
     return fit
+
+
+def _round_trip_losses(tokenizer: PreTrainedTokenizerBase, sample: list[str], ids: np.ndarray) -> tuple[float, float]:
+    """Characters are counted and not aligned. Composed and decomposed ones count as the same."""
+    rows = np.split(ids, np.flatnonzero(ids == tokenizer.eos_token_id) + 1)
+    decoded = [str(tokenizer.decode(row[:-1].tolist(), clean_up_tokenization_spaces=False)) for row in rows[:-1]]
+    before, after = (unicodedata.normalize("NFC", " ".join(texts)) for texts in (sample, decoded))
+    kept, back = (Counter("".join(text.split())) for text in (before, after))
+    layout, layout_back = (Counter(_LAYOUT.findall(text)) for text in (before, after))
+    return (kept - back).total() / kept.total(), (layout - layout_back).total() / max(layout.total(), 1)
 
 
 def _vocabulary_warnings(ids: int, rows: int) -> list[str]:

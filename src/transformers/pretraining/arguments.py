@@ -25,6 +25,12 @@ class ModelArguments:
     )
     cache_dir: str | None = field(default=None, metadata={"help": "Where to keep downloads and prepared text."})
     token: str | None = field(default=None, metadata={"help": "A Hub token, for private models and datasets."})
+    lossless_tokenizer: bool = field(
+        default=False, metadata={"help": "Train a tokenizer that gives back any text exactly, as code needs."}
+    )
+    special_tokens: list[str] | None = field(
+        default=None, metadata={"help": "Tokens that the new tokenizer never splits, such as `'<de>' '<hu>'`."}
+    )
 
 
 @dataclass

@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from ..data.corpus.packing import PackedCorpus
 from .flags import Flags, spell, without
 from .outputs import PLOT_NAME
 from .plan import Plan
@@ -63,7 +64,14 @@ def _on_the_hub(name: str | None) -> list[str]:
 
 
 def write_card(
-    path: Path, plan: Plan, record: RunRecord, model: Any, objective: str, corpus: str, metrics: dict[str, float]
+    path: Path,
+    plan: Plan,
+    record: RunRecord,
+    model: Any,
+    objective: str,
+    corpus: str,
+    metrics: dict[str, float],
+    data: PackedCorpus,
 ) -> None:
     args, noise, class_name = plan.training, plan.objective, type(model).__name__
     header = {
@@ -79,6 +87,7 @@ def write_card(
     rows = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
     facts = [
         f"Text: {_code(corpus)}" + (f", passed through {_code(transform)}" if transform else ""),
+        *(f"Source: {_code(each.name)}, with {each.share:.1%} of the tokens" for each in data.shares),
         f"Noise: {100 * noise.mlm_probability:g}% of the tokens hidden, in spans of {noise.mean_noise_span_length:g} on average",
         f"Length: {record.step:,} steps of {rows:,} rows of {noise.max_seq_length:,} input tokens",
         f"Optimizer: {_code(spell(recipe | {'learning_rate': args.learning_rate}))}",
@@ -90,6 +99,12 @@ def write_card(
         for split in ("train", "eval", "test")
         for name, meaning in _RESULTS.items()
         if f"{split}_{name}" in metrics
+    ]
+    results += [
+        f"| {_code(key)} | {metrics[key]:.4f} | The same, on that source alone |"
+        for source in data.validation_rows
+        for key in (f"eval_{source}_loss", f"eval_{source}_bits_per_byte")
+        if key in metrics
     ]
     use = 'from transformers import AutoModelForSeq2SeqLM, AutoTokenizer\n\nfolder = "path/to/this/model"\n'
     use += "tokenizer = AutoTokenizer.from_pretrained(folder)\n"

@@ -21,12 +21,17 @@ _LENGTH_FLAGS = ("max_steps", "num_train_epochs")
 _ALTERNATIVES = (
     _LENGTH_FLAGS,
     ("train_file", "dataset_name"),
+    ("source_weights", "sampling_alpha"),
     ("bf16", "fp16", "dtype"),
     ("eval_strategy", "evaluation_strategy"),
 )
 _FIXED = {
     **dict.fromkeys(("model_name_or_path", "config_name", "model_type"), "the model comes from the checkpoint"),
-    "tokenizer_name": "the checkpoint's embeddings belong to its tokenizer",
+    **dict.fromkeys(
+        ("tokenizer_name", "lossless_tokenizer", "special_tokens"),
+        "the checkpoint's embeddings belong to its tokenizer",
+    ),
+    "hold_out": "the validation text would be text that was trained on",
     **dict.fromkeys(("optim", "optim_args", "optim_target_modules"), "the checkpoint holds that optimizer's state"),
     "do_train": "a resume trains",
 }

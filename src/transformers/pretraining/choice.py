@@ -233,7 +233,7 @@ class Chooser:
         if record is None and checkpoint:
             record, home = RunRecord.peek(checkpoint), Path(checkpoint)
         if record is None:
-            return resolve_anew(self.request, path, is_resumed=True)
+            return resolve_anew(self.request, path, is_resumed=True, checkpoint=checkpoint)
         return Amendment(record, home, self.request).resolve(path, _step_of(checkpoint) if checkpoint else 0)
 
     def _begin(self) -> Start:

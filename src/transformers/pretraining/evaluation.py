@@ -2,7 +2,8 @@
 
 import math
 import time
-from collections.abc import Callable
+from bisect import bisect_right
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -29,24 +30,31 @@ class FixedNoiseDataset(Dataset):
     Corrupts each raw row with noise that depends on the row's index alone, not on the batch size, rank or seed.
 
     Each example also holds `other_input_ids`, the input of a row half the dataset away. A neighbour would not do,
-    because it is often on the same subject.
+    because it is often on the same subject. If the rows come from sources of these `sizes`, each is treated as if it
+    were alone.
     """
 
-    def __init__(self, rows: Any, objective: Objective) -> None:
+    def __init__(self, rows: Any, objective: Objective, sizes: Iterable[int] = ()) -> None:
         if not has_length(rows) or len(rows) == 0:
             raise ValueError("Evaluation needs a dataset that has a length and at least one row, not a stream.")
         self.rows: Any = rows
         self.objective = objective
+        self._bounds = np.cumsum([0, *(list(sizes) or [len(rows)])]).tolist()
+
+    def _source_of(self, index: int) -> range:
+        source = bisect_right(self._bounds, index) - 1
+        return range(*self._bounds[source : source + 2]) if 0 <= index < len(self) else range(len(self))
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def corrupt(self, index: int) -> dict[str, torch.Tensor]:
-        batch = self.objective.corrupt([self.rows[index]], np.random.default_rng(index))
+        batch = self.objective.corrupt([self.rows[index]], np.random.default_rng(index - self._source_of(index).start))
         return {name: rows[0] for name, rows in batch.items()}
 
     def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
-        other = self.corrupt((index + len(self) // 2) % len(self))
+        source = self._source_of(index)
+        other = self.corrupt(source[(index - source.start + len(source) // 2) % len(source)])
         return {**self.corrupt(index), "other_input_ids": other["input_ids"]}
 
     def collate(self, examples: list[dict[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
@@ -67,7 +75,13 @@ class DenoisingTrainer(Trainer):
     objective: Objective
     compute_metrics: Callable[[EvalPrediction], dict] | None
 
-    def __init__(self, *args: Any, token_bytes: np.ndarray | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        *args: Any,
+        token_bytes: np.ndarray | None = None,
+        eval_sources: dict[str, int] | None = None,
+        **kwargs: Any,
+    ) -> None:
         super().__init__(*args, **kwargs)
         given = [name for name in ("compute_metrics", "preprocess_logits_for_metrics") if getattr(self, name)]
         given += [name for name in ("batch_eval_metrics", "prediction_loss_only") if getattr(self.args, name)]
@@ -76,6 +90,8 @@ class DenoisingTrainer(Trainer):
         self.compute_metrics = self._metrics_from_sums
         self.token_bytes = None if token_bytes is None else torch.as_tensor(token_bytes)
         self.tokens_trained = 0
+        self._with_sources = (self.eval_dataset, eval_sources or {})
+        self._scored_sources: dict[str, int] = {}
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader:
         if eval_dataset is None or isinstance(eval_dataset, str):
@@ -84,7 +100,8 @@ class DenoisingTrainer(Trainer):
         return self.get_test_dataloader(eval_dataset)
 
     def get_test_dataloader(self, test_dataset: Any) -> DataLoader:
-        rows = FixedNoiseDataset(test_dataset, self.objective)
+        self._scored_sources = self._with_sources[1] if test_dataset is self._with_sources[0] else {}
+        rows = FixedNoiseDataset(test_dataset, self.objective, self._scored_sources.values())
         # A generator of its own, so that how often one evaluates does not change the training's dropout.
         loader = DataLoader(rows, self.args.eval_batch_size, collate_fn=rows.collate, generator=torch.Generator())
         return self.accelerator.prepare(loader)
@@ -128,6 +145,15 @@ class DenoisingTrainer(Trainer):
 
     def _metrics_from_sums(self, prediction: EvalPrediction) -> dict[str, float]:
         sums, counts = np.vstack(list(prediction.predictions)), np.hstack(list(prediction.label_ids))
+        metrics, start = self._metrics_of(sums, counts), 0
+        for source, size in self._scored_sources.items():
+            own = self._metrics_of(sums[start : start + size], counts[start : start + size])
+            metrics |= {f"{source}_{name}": own[name] for name in ("loss", "bits_per_byte") if name in own}
+            start += size
+        return metrics
+
+    @staticmethod
+    def _metrics_of(sums: np.ndarray, counts: np.ndarray) -> dict[str, float]:
         nats, other_nats, correct, text_nats, text_bytes, *own = sums.sum(0, dtype=np.float64) / counts.sum()
         metrics = {"loss": own[0], "cross_entropy": nats} if own else {"loss": nats}
         metrics["accuracy"] = correct

@@ -5,6 +5,7 @@ import os
 import shlex
 from argparse import ArgumentTypeError
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import MISSING, fields
 from difflib import get_close_matches
 from enum import Enum
@@ -88,6 +89,10 @@ def _plain(value: Any) -> Any:
 def _typed(name: str, value: Any) -> Any:
     choices = [choice for hint in _types()[name] if get_origin(hint) is Literal for choice in get_args(hint)]
     kinds = [get_origin(hint) or hint for hint in _types()[name]]
+    if list[float] in _types()[name] and isinstance(value, list):
+        # YAML reads 1e-3 as text.
+        with suppress(TypeError, ValueError):
+            return [float(each) for each in value]
     if value in choices or type(value) in kinds:
         return value
     try:

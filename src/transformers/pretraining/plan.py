@@ -20,7 +20,7 @@ from .recipes import RECIPES, with_recipe
 
 DEFAULT_OUTPUT_DIR = "t5-mlm"
 # The filter would hide a NaN loss, and waits for the GPU at every step.
-_DEFAULTS = {"do_eval": True, "logging_nan_inf_filter": False, "save_checksums": True}
+_DEFAULTS = {"do_eval": True, "logging_nan_inf_filter": False, "save_checksums": True, "hold_out": "spread"}
 _TINY_LENGTH = 64
 _DEMONSTRATION = {
     "max_steps": 1000,
@@ -111,6 +111,10 @@ def make_plan(values: Flags, objects: Collection[str]) -> Plan:
         raise ValueError("A stream has no length, so --streaming needs --max_steps.")
     if plan.run.z_loss and (args.label_smoothing_factor or not plan.run.fast_training):
         raise ValueError("--z_loss is part of the fast step. Pass --fast_training, and no --label_smoothing_factor.")
+    for name in ("lossless_tokenizer", "special_tokens"):
+        has_tokenizer = plan.model.tokenizer_name or plan.model.model_name_or_path
+        if getattr(plan.model, name) and (has_tokenizer or {"tokenizer", "pretrained_model"} & set(objects)):
+            raise ValueError(f"--{name} is for training a tokenizer, but this run has one already. Drop one of them.")
     check_noise(plan.objective.mlm_probability, plan.objective.mean_noise_span_length)
     if args.do_train and args.optim in RECIPES and not args.optim_target_modules:
         # A stand-in model, so that a mistake in --optim_args shows before the corpus is prepared.

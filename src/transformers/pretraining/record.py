@@ -80,6 +80,8 @@ class RunRecord:
             if version == FORMAT_VERSION:
                 record = cls(**content)
                 record._check_names()
+                # A run without it is from before there was a choice.
+                record.plan.setdefault("hold_out", "head")
                 return record
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise ValueError(
@@ -109,6 +111,7 @@ def _from_version_1(flags: Flags, folder: Path) -> RunRecord:
     flags = without(command, PLACE)
     asked_for = Path(command.get("output_dir", DEFAULT_OUTPUT_DIR)).name
     record = RunRecord(flags, derive(flags), command=command, asked_for=asked_for, history=[(0, flags)])
+    record.plan["hold_out"] = "head"
     record.overwrote = bool(command.get("overwrite_output_dir"))
     if flags.get("data_seed") == 0:
         # That release took 0 for unset when it shuffled a stream.

@@ -182,7 +182,8 @@ class Request:
             found |= {"model": code_digest(type(self.model)), "weights": _weights_digest(self.model)}
         for name, split in (("train_file", "train"), ("validation_file", "validation")):
             if flags.get(name):
-                files = find_files(flags[name], split, corpus_filter(flags.get("cache_dir")))
+                whole = flags.get("document") == "file" or "file_format" in flags
+                files = find_files(flags[name], split, corpus_filter(flags.get("cache_dir")), whole=whole)
                 found[name] = _files_digest(file.path for file in files)
         for name in ("dataset_name", "model_name_or_path", "config_name", "tokenizer_name"):
             source = Path(flags.get(name) or folder).expanduser().resolve()

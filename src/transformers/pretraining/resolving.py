@@ -1,6 +1,7 @@
 """Works out the record of a new run from its request."""
 
 import glob
+import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -54,7 +55,7 @@ def found_again(record: RunRecord, home: Path) -> Flags:
 
 
 def _inherited(flags: Flags, request: Request) -> Flags:
-    """The length and the noise that the model to start from was pretrained with."""
+    """The length and the noise that the model to start from was pretrained with, and the text that it was spared."""
     origin = request.model.name_or_path if "pretrained_model" in request.objects else flags.get("model_name_or_path")
     record = RunRecord.peek(Path(origin).expanduser()) if origin else None
     if record is None or not record.trains:
@@ -63,13 +64,23 @@ def _inherited(flags: Flags, request: Request) -> Flags:
         request.transform or flags.get("transform")
     ):
         warn(f"{origin} was pretrained under the transform {transform}. If this text needs it too, pass it again.")
-    names = vars(ObjectiveArguments()).keys() - flags.keys()
-    return {name: value for name, value in record.plan.items() if name in names}
+    names = set(vars(ObjectiveArguments()))
+    names |= set() if flags.keys() & {"source_weights", "sampling_alpha"} else {"hold_out"}
+    return {name: value for name, value in record.plan.items() if name in names - flags.keys()}
 
 
-def resolve_anew(request: Request, folder: Path, is_resumed: bool = False) -> Resolved:
-    """For a new run in `folder`, or one that `is_resumed` from a checkpoint without a record."""
-    flags = request.run_flags
+def _is_first_releases(checkpoint: str | None) -> bool:
+    try:
+        return (
+            checkpoint is not None and json.loads(Path(checkpoint, "data_state_0.json").read_bytes())["version"] == 1
+        )
+    except (OSError, KeyError, ValueError):
+        return False
+
+
+def resolve_anew(request: Request, folder: Path, is_resumed: bool = False, checkpoint: str | None = None) -> Resolved:
+    """For a new run in `folder`, or one that `is_resumed` from a `checkpoint` without a record."""
+    flags = ({"hold_out": "head"} if _is_first_releases(checkpoint) else {}) | request.run_flags
     inherited = _inherited(flags, request)
     plan = derive(inherited | flags | ({"do_train": True} if is_resumed else {}), request.objects)
     check_flags(plan)

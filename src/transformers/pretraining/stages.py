@@ -5,6 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from ..data.corpus.mixing import describe_shares
 from ..data.denoising.collator_t5 import DataCollatorForT5MLM
 from ..data.tokenizer_fit import token_byte_lengths
 from ..models.auto.tokenization_auto import AutoTokenizer
@@ -104,6 +105,8 @@ class Stages:
             # As in the Flax script, an epoch has only full batches, if there is one.
             is_short = has_length(data.train) and len(data.train) < args.train_batch_size * args.world_size
             args.dataloader_drop_last = not is_short
+        if data.shares:
+            self._report_shares()
 
         self.model = model = self._make_model(config)
         self.objective = self._objective(tokenizer)
@@ -122,7 +125,17 @@ class Stages:
             processing_class=tokenizer,
             callbacks=callbacks,
             token_bytes=token_byte_lengths(tokenizer),
+            eval_sources=data.validation_rows,
         )
+
+    def _report_shares(self) -> None:
+        args, data = self.args, self.data
+        batch = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+        rows = args.max_steps * batch if args.max_steps > 0 else args.num_train_epochs * len(data.train)
+        table, warnings = describe_shares(data.shares, rows * data.length)
+        say(table)
+        for warning in warnings:
+            warn(warning)
 
     def _make_model(self, config: Any) -> Any:
         set_seed(self.args.seed)
@@ -222,8 +235,8 @@ class Stages:
             self._show()
 
         if folder.is_locked and args.do_train:
-            plot_loss(trainer.state, folder.staging / PLOT_NAME)
-            about = (self.objective.name, self.text.corpus.name, self.metrics)
+            plot_loss(trainer.state, folder.staging / PLOT_NAME, list(data.validation_rows))
+            about = (self.objective.name, self.text.corpus.name, self.metrics, data)
             write_card(folder.staging / CARD_NAME, self.plan, self.record, self.model, *about)
             folder.publish(self.record, "trained")
         elif folder.is_locked:

@@ -30,6 +30,8 @@ class T5MLMTrainer(DenoisingTrainer):
     Args:
         token_bytes (`np.ndarray`, *optional*):
             How many bytes of text each token id stands for. If given, `bits_per_byte` of masked text is reported too.
+        eval_sources (`dict[str, int]`, *optional*):
+            [`PackedCorpus`]' `validation_rows`. If given, each source's loss and bits per byte are reported too.
 
     All other arguments are [`Trainer`]'s, except that the metrics are fixed.
     """

@@ -1,5 +1,6 @@
 """Takes the text of a run from its corpus to a tokenizer and rows of token ids."""
 
+import json
 import shutil
 from collections.abc import Iterable
 from dataclasses import asdict
@@ -9,12 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from ..data.corpus.packing import PackedCorpus, PackingCounts, pack_split
+from ..data.corpus.mixing import SourceShare, sample_corpus
+from ..data.corpus.packing import CorpusPacker, PackedCorpus
 from ..data.corpus.sampling import sample_documents
-from ..data.corpus.splits import Split, TextCorpus, is_stream, load_text_corpus
+from ..data.corpus.sources import Source, Split, is_stream
+from ..data.corpus.splits import TextCorpus, load_text_corpus
 from ..data.corpus.tokenizing import DocumentEncoder
 from ..data.corpus.transforms import transform_documents, transform_split
-from ..data.t5_tokenizer_training import MAX_CHARACTERS, train_t5_tokenizer
+from ..data.t5_tokenizer_training import CHARACTERS_PER_ID, MAX_CHARACTERS, train_t5_tokenizer
 from ..data.tokenizer_fit import measure_tokenizer_fit
 from ..models.auto.tokenization_auto import AutoTokenizer
 from ..tokenization_utils_base import PreTrainedTokenizerBase
@@ -26,7 +29,7 @@ from .record import RunRecord
 from .report import say
 from .request import Request, corpus_filter
 from .run_folder import RunFolder
-from .transformed_stream import TransformedStream
+from .transformed_stream import TransformedStream, mixed_passages, shuffled_passages
 
 
 _FIT_CHARACTERS = 100_000
@@ -40,6 +43,7 @@ class RunText:
         self.plan, self.request, self.folder = plan, request, folder
         self.transform = request.code("transform", asdict(plan.run))
         self._transform_version = record.contents.get("transform", "")
+        self._transformed_tables: dict[Split, Split] = {}
         args = plan.training
         self.seed = args.seed if args.data_seed is None else args.data_seed
         if args.data_seed == 0:
@@ -56,71 +60,111 @@ class RunText:
     def corpus(self) -> TextCorpus:
         model, request = self.plan.model, self.request
         skip = corpus_filter(model.cache_dir)
-        return load_text_corpus(
+        corpus = load_text_corpus(
             self.plan.corpus, model.cache_dir, model.token, request.train_dataset, request.eval_dataset, skip
         )
+        say(corpus.summary())
+        return corpus
 
-    def _transformed(self, texts: Split) -> Split:
+    def transformed(self, texts: Split) -> Split:
         if self.transform is None:
             return texts
-        # A transform may draw random numbers.
-        set_seed(self.seed)
-        return transform_split(texts, self.transform, self.plan.corpus, self._transform_version)
+        if is_stream(texts) or texts not in self._transformed_tables:
+            # A transform may draw random numbers.
+            set_seed(self.seed)
+            self._transformed_tables[texts] = transform_split(
+                texts, self.transform, self.plan.corpus, self._transform_version
+            )
+        return self._transformed_tables[texts]
 
-    @cached_property
-    def _train_texts(self) -> Split:
-        return self._transformed(self.corpus.train)
-
-    def _sample(self, characters: int) -> Iterable[Any]:
-        """Training text to learn from. A stream is sampled first, since that reads ahead, and in several threads."""
-        if self.transform is None or not is_stream(self.corpus.train):
-            return self._train_texts
-        documents = sample_documents(self.corpus.train, characters)
+    def transformed_sample(self, documents: list[str]) -> list[str]:
+        if self.transform is None:
+            return documents
         set_seed(self.seed)
         return transform_documents(documents, self.transform)
 
-    def train_tokenizer(self, vocab_size: int) -> PreTrainedTokenizerBase:
-        def write(folder: Path) -> None:
-            say(f"Training a tokenizer of {vocab_size:,} pieces on {self.corpus.name}.")
-            train_t5_tokenizer(self._sample(MAX_CHARACTERS), vocab_size).save_pretrained(folder)
+    def _sample(self, texts: Split, characters: int) -> Iterable[Any]:
+        """Text to learn from. A stream is sampled first, since that reads ahead, and in several threads."""
+        if self.transform is None or (texts is self.corpus.train and not is_stream(texts)):
+            return self.transformed(texts)
+        return self.transformed_sample(sample_documents(texts, characters))
 
-        return AutoTokenizer.from_pretrained(self.folder.prepared(f"tokenizer-{digest(self._key, vocab_size)}", write))
+    def train_tokenizer(self, vocab_size: int) -> PreTrainedTokenizerBase:
+        flags = self.plan.model
+        options: dict[str, Any] = {"lossless": flags.lossless_tokenizer, "special_tokens": flags.special_tokens or ()}
+
+        def write(folder: Path) -> None:
+            corpus = self.corpus
+            say(f"Training a tokenizer of {vocab_size:,} pieces on {corpus.name}.")
+            texts = (
+                self.transformed_sample(sample_corpus(corpus, MAX_CHARACTERS, CHARACTERS_PER_ID * vocab_size))
+                if corpus.args.is_mixture
+                else self._sample(corpus.train, MAX_CHARACTERS)
+            )
+            train_t5_tokenizer(texts, vocab_size, **options).save_pretrained(folder)
+
+        name = f"tokenizer-{digest(self._key, vocab_size, options)}"
+        return AutoTokenizer.from_pretrained(self.folder.prepared(name, write))
 
     def report_fit(self, tokenizer: PreTrainedTokenizerBase, model_vocab_size: int | None, trains: bool) -> None:
-        texts = self._sample(_FIT_CHARACTERS) if trains else self._transformed(self.corpus.validation)
-        say(measure_tokenizer_fit(tokenizer, texts, model_vocab_size).summary())
+        split = "train" if trains else "validation"
+        sources = self.corpus.sources(split)
+        named = {each.name: each.texts for each in sources} if len(sources) > 1 else {"": getattr(self.corpus, split)}
+        for name, texts in named.items():
+            if len(named) == 1 or sample_documents(texts, 1):
+                sample = self._sample(texts, _FIT_CHARACTERS)
+                say(
+                    measure_tokenizer_fit(tokenizer, sample, model_vocab_size, name=name or "the corpus").summary(name)
+                )
+                model_vocab_size = None
 
     def pack(self, tokenizer: PreTrainedTokenizerBase, length: int, trains: bool) -> PackedCorpus:
         """The splits that are needed. The others are `None`."""
-        corpus, args, encoder = self.corpus, self.plan.corpus, DocumentEncoder(tokenizer)
-        counts: dict[str, PackingCounts] = {}
-
-        def pack(texts: Split, split: str) -> Any:
-            rows, counted = pack_split(texts, split, encoder, length, args, self.seed, corpus.name)
-            counts.update({split: counted} if counted else {})
-            return rows
+        packer = _RunPacker(self, DocumentEncoder(tokenizer), length)
 
         def write_validation(folder: Path) -> None:
             # A run that branches off another has the same rows.
             other = Path(self.plan.training.resume_from_checkpoint or folder).with_name(WORK_NAME) / folder.name
             if other.exists():
-                shutil.copy(other / "rows.npy", folder)
+                shutil.copytree(other, folder, dirs_exist_ok=True)
                 return
-            rows = pack(self._transformed(corpus.validation), "validation")
-            np.save(folder / "rows.npy", np.stack([row["input_ids"] for row in rows]))
+            np.save(folder / "rows.npy", np.stack([row["input_ids"] for row in packer.validation()]))
+            (folder / "sources.json").write_text(json.dumps(packer.validation_rows), encoding="utf-8")
 
-        train = test = None
-        if trains and self.transform is not None and is_stream(corpus.train):
-            train = TransformedStream(corpus.train, self.transform, encoder, length, args, self.seed)
-        elif trains:
-            train = pack(self._train_texts, "train")
-        if self.plan.training.do_train and is_stream(corpus.validation):
+        train = packer.train() if trains else None
+        if self.plan.training.do_train and is_stream(self.corpus.validation):
             key = digest(self._key, length, sorted(tokenizer.get_vocab().items()))
-            validation = list(
-                np.load(self.folder.prepared(f"validation-{key}", write_validation, lasts=True) / "rows.npy")
-            )
+            folder = self.folder.prepared(f"validation-{key}", write_validation, lasts=True)
+            validation = list(np.load(folder / "rows.npy"))
+            packer.validation_rows = json.loads((folder / "sources.json").read_bytes())
         else:
-            validation = pack(self._transformed(corpus.validation), "validation")
-        if self.plan.training.do_predict and corpus.test is not None:
-            test = pack(self._transformed(corpus.test), "test")
-        return PackedCorpus(train, validation, test, length, counts)
+            validation = packer.validation()
+        return packer.result(train, validation, packer.test() if self.plan.training.do_predict else None)
+
+
+class _RunPacker(CorpusPacker):
+    """Packs the text as the run's transform leaves it."""
+
+    def __init__(self, text: RunText, encoder: DocumentEncoder, length: int) -> None:
+        super().__init__(text.corpus, encoder, length, text.plan.corpus, text.seed)
+        self.text = text
+
+    def prepare(self, texts: Split) -> Split:
+        return self.text.transformed(texts)
+
+    def count_tokens(self, documents: list[str]) -> int:
+        return super().count_tokens(self.text.transformed_sample(documents))
+
+    def _rows(self, passages: Any) -> TransformedStream:
+        limit = self.args.max_train_samples
+        return TransformedStream(passages, self.text.transform, self.encoder, self.length, limit, self.seed)
+
+    def stream(self, texts: Split) -> Any:
+        if self.text.transform is None:
+            return super().stream(texts)
+        return self._rows(shuffled_passages(texts, self.length, self.args, self.seed))
+
+    def mixed_stream(self, used: list[tuple[Source, SourceShare, int | None]]) -> Any:
+        if self.text.transform is None:
+            return super().mixed_stream(used)
+        return self._rows(mixed_passages([each[:2] for each in used], self.length, self.args, self.seed))

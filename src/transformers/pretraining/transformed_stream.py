@@ -5,12 +5,16 @@ from collections.abc import Iterator
 from itertools import count
 from typing import Any
 
+import datasets
 import numpy as np
 from torch.utils.data import IterableDataset, get_worker_info
 
 from ..data.corpus.arguments import CorpusArguments
 from ..data.corpus.documents import batch_documents
-from ..data.corpus.packing import shuffle_stream
+from ..data.corpus.mixing import SourceShare, mix_streams
+from ..data.corpus.rows import shuffle_stream
+from ..data.corpus.sampling import sample_documents
+from ..data.corpus.sources import Source
 from ..data.corpus.tokenizing import DocumentEncoder
 from ..data.corpus.transforms import Transform, transform_documents
 from ..trainer_resume.randomness import derive_seed, preserved_globals, seed_globals
@@ -19,10 +23,36 @@ from ..trainer_resume.randomness import derive_seed, preserved_globals, seed_glo
 _CHARACTERS_PER_TOKEN = 4
 # Rows are cut from this many passages in turn, so that one long document does not fill a batch.
 _LANES = 16
+_MEASURED_CHARACTERS = 2**20
 
 
 def _passages(documents: list[str], characters: int) -> dict[str, list[list[str]]]:
     return {"documents": list(batch_documents(documents, characters))}
+
+
+def _as_passages(texts: Any, length: int) -> Any:
+    size = {"characters": _CHARACTERS_PER_TOKEN * length}
+    return texts.map(_passages, fn_kwargs=size, input_columns="text", batched=True, remove_columns=["text"])
+
+
+def shuffled_passages(texts: Any, length: int, args: CorpusArguments, seed: int) -> Any:
+    return shuffle_stream(_as_passages(texts, length), args, seed)
+
+
+def mixed_passages(sources: list[tuple[Source, SourceShare]], length: int, args: CorpusArguments, seed: int) -> Any:
+    """A source whose passages make more tokens is drawn less often, so that the shares are those of the tokens."""
+    streams, weights = [], []
+    for source, each in sources:
+        sample = sample_documents(source.texts, _MEASURED_CHARACTERS)
+        passages_a_byte = len(list(batch_documents(sample, _CHARACTERS_PER_TOKEN * length))) / len(
+            "".join(sample).encode()
+        )
+        passages = passages_a_byte * source.text_bytes
+        streams.append(shuffle_stream(_as_passages(source.texts, length), args, seed, each.share, passages))
+        weights.append(each.share * passages / max(each.tokens, 1))
+    return mix_streams(
+        streams, weights, datasets.Features({"documents": datasets.List(datasets.Value("string"))}), seed
+    )
 
 
 class TransformedStream(IterableDataset):
@@ -35,13 +65,10 @@ class TransformedStream(IterableDataset):
     """
 
     def __init__(
-        self, texts: Any, transform: Transform, encoder: DocumentEncoder, length: int, args: CorpusArguments, seed: int
+        self, passages: Any, transform: Transform, encoder: DocumentEncoder, length: int, limit: int | None, seed: int
     ) -> None:
-        size = {"characters": _CHARACTERS_PER_TOKEN * length}
-        passages = texts.map(_passages, fn_kwargs=size, input_columns="text", batched=True, remove_columns=["text"])
-        self.passages = shuffle_stream(passages, args, seed)
-        self.transform, self.encoder, self.length, self.seed = transform, encoder, length, seed
-        self.limit = args.max_train_samples
+        self.passages, self.transform, self.encoder = passages, transform, encoder
+        self.length, self.limit, self.seed = length, limit, seed
         self._lanes: deque[np.ndarray] = deque()
         self._rows = self._passages_read = 0
         self._is_restored = False

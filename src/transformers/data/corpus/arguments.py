@@ -1,12 +1,19 @@
 """Command-line flags that name a pretraining corpus and say how to prepare it."""
 
+import math
 import os
 from dataclasses import InitVar, dataclass, field
+from typing import Literal
 
 
 DEFAULT_VALIDATION_PERCENTAGE = 5.0
 DEFAULT_SHUFFLE_BUFFER_SIZE = 4096
 DEFAULT_STREAMED_EVAL_SAMPLES = 2048
+_CHOICES = {
+    "hold_out": ("spread", "head"),
+    "document": ("line", "file"),
+    "file_format": (None, "text", "json", "csv", "tsv", "parquet", "arrow"),
+}
 
 
 @dataclass
@@ -24,7 +31,7 @@ class CorpusArguments:
         default=None,
         metadata={
             "help": "Files, globs or folders to train on: text with one document a line, JSON Lines, JSON, CSV, TSV "
-            "or Parquet, compressed or not, or a folder written by `save_to_disk`."
+            "or Parquet, compressed or not, or a folder written by `save_to_disk`. Each value is a source."
         },
     )
     validation_file: list[str] | None = field(
@@ -64,6 +71,30 @@ class CorpusArguments:
             f"{DEFAULT_STREAMED_EVAL_SAMPLES} of a stream."
         },
     )
+    source_weights: list[float] | None = field(
+        default=None, metadata={"help": "For each value of --train_file, its share of the tokens, as in `9 1`."}
+    )
+    sampling_alpha: float | None = field(
+        default=None,
+        metadata={"help": "Give each source a share in proportion to its size to this power. mT5 used 0.3."},
+    )
+    hold_out: Literal["spread", "head"] = field(
+        default="spread",
+        metadata={"help": "Take validation text from all through every source, or from the start of the corpus."},
+    )
+    document: Literal["line", "file"] = field(
+        default="line", metadata={"help": "What a document of a text file is. `file` keeps the layout, as code needs."}
+    )
+    file_format: Literal["text", "json", "csv", "tsv", "parquet", "arrow"] | None = field(
+        default=None, metadata={"help": "Read all files as this, whatever their suffix."}
+    )
+    header_row: int | None = field(
+        default=None,
+        metadata={"help": "The line of a CSV or TSV file's header, from 1. With 0 the columns are named 1, 2, ..."},
+    )
+    quoted_cells: bool | None = field(
+        default=None, metadata={"help": "Whether quotes in a CSV or TSV file enclose cells, or are part of the text."}
+    )
     # Whether a program passes the training text itself.
     has_dataset: InitVar[bool] = False
 
@@ -72,12 +103,53 @@ class CorpusArguments:
         self.validation_file = _as_paths(self.validation_file)
         self._check_values()
         self._check_combinations(has_dataset)
+        self._check_mixture()
+
+    @property
+    def is_mixture(self) -> bool:
+        return self.source_weights is not None or self.sampling_alpha is not None
+
+    @property
+    def takes_any_suffix(self) -> bool:
+        return self.document == "file" or self.file_format is not None
+
+    def _check_mixture(self) -> None:
+        weights, alpha, count = self.source_weights, self.sampling_alpha, len(self.train_file or ())
+        if not self.is_mixture:
+            return
+        if weights is not None and alpha is not None:
+            raise ValueError("--source_weights and --sampling_alpha both set the shares. Pass only one of them.")
+        if count < 2:
+            raise ValueError(
+                f"--{'sampling_alpha' if weights is None else 'source_weights'} needs several sources. Each value of "
+                "--train_file is one, so give each language or domain its own file, folder or quoted glob."
+            )
+        if alpha is not None and not 0 <= alpha <= 1:
+            raise ValueError(f"--sampling_alpha must be from 0 (equal shares) to 1 (shares by size), not {alpha}.")
+        if weights is not None and len(weights) != count:
+            raise ValueError(
+                f"--source_weights has {len(weights)} value(s) and --train_file has {count}. Give one for each, and "
+                "put quotes around a glob, so that it stays one source."
+            )
+        if weights is not None and not (
+            all(isinstance(each, int | float) and 0 <= each < math.inf for each in weights) and any(weights)
+        ):
+            raise ValueError(f"--source_weights must be numbers of at least 0, and not all 0, but are {weights}.")
+        if self.hold_out == "head" and not self.validation_file:
+            raise ValueError("A mixture is evaluated on each source. Pass --hold_out spread, or --validation_file.")
 
     def _check_values(self) -> None:
         for name in ("shuffle_buffer_size", "preprocessing_num_workers", "max_train_samples", "max_eval_samples"):
             value = getattr(self, name)
             if value is not None and value < 1:
                 raise ValueError(f"--{name} must be at least 1, not {value}.")
+        if self.header_row is not None and self.header_row < 0:
+            raise ValueError(f"--header_row must be a line's number, or 0 for no header, not {self.header_row}.")
+        for name, choices in _CHOICES.items():
+            if getattr(self, name) not in choices:
+                raise ValueError(
+                    f"--{name} must be {' or '.join(filter(None, choices))}, not {getattr(self, name)!r}."
+                )
         if not 0 <= self.validation_split_percentage < 100:
             raise ValueError(
                 f"--validation_split_percentage must be at least 0 and below 100, not {self.validation_split_percentage}."
@@ -99,8 +171,9 @@ class CorpusArguments:
             for name in ("validation_file", "text_column_name"):
                 if getattr(self, name):
                     raise ValueError(f"--{name} needs --train_file or --dataset_name.")
-        if self.encoding and not self.train_file and not self.validation_file:
-            raise ValueError("--encoding only applies to --train_file and --validation_file.")
+        for name in ("encoding", "document", "file_format", "header_row", "quoted_cells"):
+            if getattr(self, name) not in (None, "line") and not self.train_file and not self.validation_file:
+                raise ValueError(f"--{name} only applies to --train_file and --validation_file.")
         if self.streaming and self.preprocessing_num_workers:
             raise ValueError(
                 "--preprocessing_num_workers does nothing with --streaming, which tokenizes in the data loader. "

@@ -1,59 +1,96 @@
 """Divide corpus files into blocks that can be read independently, and read the documents in them."""
 
 import os
+import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import IO, Any
 
 from .csv_reader import CsvLayout
-from .documents import MAX_DOCUMENT_CHARACTERS, choose_text_column, cut_document, to_documents
-from .files import FORMATS, CorpusFile, TextReader, open_text
+from .documents import MAX_DOCUMENT_CHARACTERS, MAX_FILE_DOCUMENT_CHARACTERS, cut_document, to_documents
+from .fields import SAMPLED_RECORDS, choose_field, choose_text_column, field_values
 from .json_reader import JsonLayout
+from .reading import CorpusFile, Reading, TextReader, open_text
 
 
+EMPTY_RECORDS = "empty record(s)"
+NOT_TEXT = "NUL or U+FFFD character(s), which stand for no text and are kept"
 # A block is one shard of a stream. Small corpora get small blocks, so that every worker and rank has some. Large ones
 # get blocks that a resumed run can skip into at once.
 _WANTED_BLOCKS = 256
 _MIN_BLOCK_BYTES = 2**12
 _MAX_BLOCK_BYTES = 2**23
+_JSON_RECORD = re.compile(r'\s*\[?\s*\{\s*"[^"]+"\s*:')
 
 
 @dataclass(frozen=True)
 class Block:
-    """A whole file, or its `span` of bytes (text, JSON Lines), row groups (Parquet) or rows (Arrow)."""
+    """
+    A whole file, or its `span` of bytes (text, JSON Lines), row groups (Parquet) or rows (Arrow). It takes about `size`
+    bytes on disk.
+    """
 
     file: CorpusFile
     span: tuple[int, int] | None = None
     layout: JsonLayout | CsvLayout | None = None
     column: str | None = None
+    size: float = 0
 
-    def documents(self) -> Iterator[str]:
-        if self.column is not None:
-            for cell in self._column_cells():
-                yield from to_documents(cell)
-            return
-        with open_text(self.file, self.span) as reader:
-            if self.layout is None:
+    @property
+    def field(self) -> str:
+        """Where the documents are, for a person to read."""
+        if isinstance(self.layout, CsvLayout):
+            return f"column {self.layout.header[self.layout.column]!r}"
+        if column := self.layout.column if self.layout else self.column:
+            return f"field {column!r}"
+        return "strings" if self.layout else "whole files" if self.file.kind == "whole" else "lines"
+
+    def documents(self, reading: Reading | None = None) -> Iterator[str]:
+        reading = reading or Reading()
+        for document in self._documents(reading):
+            if "\0" in document or "\ufffd" in document:
+                reading.skipped[NOT_TEXT] += document.count("\0") + document.count("\ufffd")
+            yield document
+
+    def _documents(self, reading: Reading) -> Iterator[str]:
+        if self.file.kind == "whole":
+            yield from _whole_file(self.file, reading)
+        elif self.layout is None and self.column is None:
+            with open_text(self.file, self.span, reading) as reader:
                 yield from _line_documents(reader)
-            else:
-                for cell in self.layout.read(reader):
-                    yield from to_documents(cell)
+        else:
+            for cell in self._cells(reading):
+                if not (documents := to_documents(cell)):
+                    reading.skipped[EMPTY_RECORDS] += 1
+                yield from documents
 
-    def _column_cells(self) -> Iterator[str | None]:
+    def _cells(self, reading: Reading) -> Iterator[str | None]:
         import pyarrow.parquet as pq
 
-        start, end = self.span or (0, 0)
+        if self.layout is not None:
+            with open_text(self.file, self.span, reading) as reader:
+                yield from self.layout.read(reader)
+            return
+        (start, end), field, rows_read = self.span or (0, 0), str(self.column), 0
         with self.file.open() as stream:
-            if FORMATS[self.file.suffix] == "parquet":
+            if self.file.kind == "parquet":
                 table = pq.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
-                batches = table.iter_batches(256, range(start, end), [self.column], use_threads=False)
+                root = root_column(table.schema_arrow.names, field)
+                batches = table.iter_batches(256, range(start, end), [root], use_threads=False)
+                reading.progress = lambda: rows_read / table.metadata.row_group(start).num_rows
             else:
-                batches = (
-                    _open_arrow(self.file, stream).select([self.column]).slice(start, end - start).to_batches(256)
-                )
+                table = _open_arrow(self.file, stream)
+                root = root_column(table.column_names, field)
+                batches = table.select([root]).slice(start, end - start).to_batches(256)
             for batch in batches:
-                yield from batch.column(0).to_pylist()
+                for cell in batch.column(0).to_pylist():
+                    rows_read += 1
+                    yield from field_values({root: cell}, field)
+
+
+def root_column(columns: list[str], field: str) -> str:
+    return field if field in columns else field.partition(".")[0]
 
 
 def is_string_type(arrow_type: Any) -> bool:
@@ -69,14 +106,29 @@ def choose_schema_column(schema: Any, requested: str | None, source: str) -> str
     return choose_text_column(schema.names, textual, requested, source)
 
 
-def plan_blocks(files: list[CorpusFile], column: str | None, encoding: str | None) -> list[Block]:
-    """Look at the start of each file, so that a wrong column or encoding is reported before any work is done."""
+def choose_table_field(schema: Any, rows: list[dict[str, Any]], requested: str | None, source: str) -> str:
+    """The schema decides, unless there may be text inside a column. Then the first `rows` do."""
+    if rows and any(field.type.num_fields for field in schema):
+        return choose_field(rows, requested, source)
+    return choose_schema_column(schema, requested, source)
+
+
+def choose_block_bytes(files: list[CorpusFile]) -> int:
     total = sum(os.path.getsize(path) for path in {file.path for file in files})
     # A power of two, so that repairing a line does not move every block's boundary.
-    block_bytes = min(max(2 ** (total // _WANTED_BLOCKS).bit_length(), _MIN_BLOCK_BYTES), _MAX_BLOCK_BYTES)
+    return min(max(2 ** (total // _WANTED_BLOCKS).bit_length(), _MIN_BLOCK_BYTES), _MAX_BLOCK_BYTES)
+
+
+def plan_blocks(
+    files: list[CorpusFile], column: str | None, encoding: str | None, block_bytes: int | None = None
+) -> list[Block]:
+    """Look at the start of each file, so that a wrong column or encoding is reported before any work is done."""
+    block_bytes = block_bytes or choose_block_bytes(files)
     blocks = []
     for file in files:
-        if FORMATS.get(file.suffix) in ("parquet", "arrow"):
+        if file.kind == "whole":
+            blocks.append(Block(replace(file, encoding=encoding or "utf-8"), size=file.size))
+        elif file.kind in ("parquet", "arrow"):
             blocks += _plan_columnar(file, column, block_bytes)
         else:
             blocks += _plan_textual(file.with_encoding(encoding), column, block_bytes)
@@ -84,15 +136,18 @@ def plan_blocks(files: list[CorpusFile], column: str | None, encoding: str | Non
 
 
 def _plan_textual(file: CorpusFile, column: str | None, block_bytes: int) -> list[Block]:
-    kind = FORMATS.get(file.suffix, "text")
-    if kind in ("csv", "tsv"):
+    if file.kind in ("csv", "tsv"):
         # A quoted cell can hold line breaks, so there is no telling where a row starts without reading up to it.
         table = CsvLayout.detect(file, column)
-        return [] if table is None else [Block(file, layout=table)]
-    layout = JsonLayout.detect(file, column) if kind == "json" else None
+        return [] if table is None else [Block(file, layout=table, size=file.size)]
+    layout = JsonLayout.detect(file, column) if file.kind == "json" else None
+    if layout is None and file.file_format is None:
+        with open_text(file) as reader:
+            if _JSON_RECORD.match(head := reader.read(80)):
+                reader.fail(1, f"{head!r} may be JSON or text. Pass --file_format json or --file_format text.")
     if file.is_compressed or file.encoding != "utf-8" or (layout is not None and not layout.one_record_a_line):
-        return [Block(file, layout=layout)]
-    return [Block(file, span, layout) for span in _spans(os.path.getsize(file.path), block_bytes)]
+        return [Block(file, layout=layout, size=file.size)]
+    return [Block(file, span, layout, size=span[1] - span[0]) for span in _spans(file.size, block_bytes)]
 
 
 def _plan_columnar(file: CorpusFile, column: str | None, block_bytes: int) -> list[Block]:
@@ -101,15 +156,18 @@ def _plan_columnar(file: CorpusFile, column: str | None, block_bytes: int) -> li
     if file.is_compressed:
         raise ValueError(f"Unpack {file} first: Parquet and Arrow files are not read from start to end.")
     with file.open() as stream:
-        if FORMATS[file.suffix] == "parquet":
-            table = pq.ParquetFile(stream)
+        if file.kind == "parquet":
+            table = pq.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
             schema, spans = table.schema_arrow, _spans(table.num_row_groups, 1)
+            rows = [table.metadata.row_group(start).num_rows for start, _ in spans]
+            head = next(table.iter_batches(SAMPLED_RECORDS), None)
         else:
-            table = _open_arrow(file, stream)
-            rows = max(1, len(table) * block_bytes // os.path.getsize(file.path))
-            schema, spans = table.schema, _spans(len(table), rows)
-    column = choose_schema_column(schema, column, str(file))
-    return [Block(file, span, column=column) for span in spans]
+            head = table = _open_arrow(file, stream)
+            schema, spans = table.schema, _spans(len(table), max(1, len(table) * block_bytes // file.size))
+            rows = [end - start for start, end in spans]
+        column = choose_table_field(schema, head[:SAMPLED_RECORDS].to_pylist() if head else [], column, str(file))
+    row_bytes = file.size / max(sum(rows), 1)
+    return [Block(file, span, column=column, size=count * row_bytes) for span, count in zip(spans, rows)]
 
 
 def _spans(size: int, step: int) -> list[tuple[int, int]]:
@@ -135,3 +193,18 @@ def _line_documents(reader: TextReader) -> Iterator[str]:
             yield from to_documents(line)
         else:
             yield from cut_document(chain([line.lstrip("\ufeff")], rest_of_line()))
+
+
+def _whole_file(file: CorpusFile, reading: Reading) -> Iterator[str]:
+    """The text with all its layout. A folder of code also holds files that are no text, and these are counted."""
+    try:
+        with open_text(file.with_encoding(file.encoding), reading=reading) as reader:
+            is_empty = True
+            while text := reader.read(MAX_FILE_DOCUMENT_CHARACTERS):
+                text += "" if text.endswith("\n") else reader.readline(MAX_DOCUMENT_CHARACTERS)
+                if text.strip():
+                    is_empty = False
+                    yield text
+            reading.skipped["empty file(s)"] += is_empty
+    except ValueError:
+        reading.skipped[f"file(s) that are damaged or not {file.encoding} text (see --encoding)"] += 1

@@ -2,26 +2,27 @@
 
 import csv
 import re
-from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 
-from .documents import MAX_RECORD_CHARACTERS, choose_text_column, find_column
-from .files import CorpusFile, TextReader, open_text
+from .documents import MAX_RECORD_CHARACTERS
+from .fields import choose_text_column, find_column
+from .reading import CorpusFile, TextReader, open_text
 
 
-_SAMPLED_ROWS = 100
-_MAX_TITLE_ROWS = 10
+_MAX_HEADER_LINE = 20
 # With one column there is nothing to separate, and a comma in an unquoted cell is part of its text.
 _NO_DELIMITER = "\x1f"
+_PLAIN = "--quoted_cells false if quotes are part of the text"
 _NUMBER = re.compile(r"[-+\d\s.,:/eE%]*")
-_COLUMN_NAME = re.compile(r"[^\W\d][\w-]{0,30}( [\w-]{1,30})?")
+_NAME = re.compile(r"[^\W\d][\w-]{0,30}( [\w-]{1,30})?")
+_NAME_OF_TEXT = re.compile(r"(?i:content|body|sentence|document|review|comment|message|tweet)s?|[a-z]+_[a-z_]+")
 
 
 @dataclass(frozen=True)
 class CsvLayout:
-    """How a table is laid out: its header is on `header_line`, and the text is in the cell numbered `column`."""
+    """How a table is laid out: its header is on `header_line`, or 0, and the text is in the cell numbered `column`."""
 
     delimiter: str
     header_line: int
@@ -31,142 +32,95 @@ class CsvLayout:
     @classmethod
     def detect(cls, file: CorpusFile, requested: str | None) -> "CsvLayout | None":
         """Find the delimiter and the header. A file without any row gives `None`."""
-        samples = {}
-        for delimiter in "\t,;|" if file.suffix == ".tsv" else ",;\t|":
-            with open_text(file) as reader:
-                # A wrong delimiter makes good quoting look broken, so nothing is reported until the real read.
-                samples[delimiter] = list(islice(_rows(reader, delimiter, strict=False), _SAMPLED_ROWS))
-        candidates = [
-            (delimiter, rows[index:])
-            for delimiter, rows in samples.items()
-            if (index := _find_header([row for _, row in rows], requested or "text")) is not None
-        ]
-        named = bool(candidates)
-        if named:
-            delimiter, rows = min(candidates, key=lambda candidate: _rank_table(candidate[1]))
-        elif any(samples.values()):
-            delimiter, rows = _guess_table(samples)
-        else:
+        csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
+        with open_text(file) as reader:
+            lines = list(islice(reader.records(), (file.header_row or 0) + 100))
+        if not "".join(lines).strip():
             return None
-
-        line, header = rows[0]
-        body = [row for _, row in rows[1:] if len(row) == len(header)]
-        textual = [
-            name
-            for index, name in enumerate(header)
-            if len(header) == 1
-            or find_column([name], requested or "text")
-            or not all(_NUMBER.fullmatch(row[index]) for row in body)
-        ]
-        column = choose_text_column(header, textual, requested, str(file))
-        if not named and not _are_names([column]):
+        if file.header_row and not "".join(lines[file.header_row - 1 : file.header_row]).strip(",;|\t \n"):
+            raise ValueError(f"{file} has nothing on line {file.header_row}. Correct --header_row.")
+        line, delimiter, header, is_sure = _find_header(lines, file.header_row, requested)
+        header = next(csv.reader(lines[line - 1 :], delimiter=delimiter, skipinitialspace=True), header)
+        delimiter = delimiter if len(header) > 1 else _NO_DELIMITER
+        if file.header_row == 0:
+            line, header = 0, [str(index + 1) for index in range(len(header))]
+        elif not (is_sure or file.header_row or requested):
             raise ValueError(
-                f"{file}, line {line}: {column[:60]!r} does not look like the name of a column. Add a header row with "
-                "`text` above the text, or confirm this name with --text_column_name."
+                f"{file}, line {line}: cannot tell whether {[cell[:60] for cell in header[:50]]} is the header. Pass "
+                "--header_row with the header's line, or with 0 if there is none, or else --text_column_name."
             )
-        if len(header) == 1:
-            delimiter = _NO_DELIMITER
+        body = [row for row in csv.reader(lines[line:], delimiter=delimiter) if len(row) == len(header)]
+        textual = [name for name, *cells in zip(header, *body) if not all(map(_NUMBER.fullmatch, cells))]
+        textual += [name for name in header if len(header) == 1 or find_column([name], requested or "text")]
+        column = choose_text_column(header, list(dict.fromkeys(textual)), requested, str(file))
         return cls(delimiter, line, tuple(header), header.index(column))
 
     def read(self, reader: TextReader) -> Iterator[str]:
-        while reader.lines_read < self.header_line - 1 and reader.readline(MAX_RECORD_CHARACTERS):
-            pass
-        header = list(self.header)
-        for line, row in islice(_rows(reader, self.delimiter, strict=True), 1, None):
-            if len(row) != len(header) and (len(row) < len(header) or any(row[len(header) :])):
-                reader.fail(
-                    line,
-                    f"{len(row)} cell(s) where the header has {len(header)}. Put double quotes around text that holds "
-                    f"{self.delimiter!r} or a line break, or remove this row.",
-                )
-            # Files that were joined end to end repeat their header.
-            if row != header or len(header) == 1:
+        lines, header = reader.records(), list(self.header)
+        above = list(islice(lines, self.header_line))[:-1]
+        reader.skipped["line(s) above the header"] += sum(bool(line.strip(f" \n{self.delimiter}")) for line in above)
+        for line, row in self._rows(lines, reader):
+            if row == header and len(header) > 1 and self.header_line:
+                reader.skipped["repeated header(s)"] += 1
+            elif len(row) >= len(header) and not any(row[len(header) :]):
                 yield row[self.column]
+            elif any(map(str.strip, row)):
+                fix = f"Put double quotes around text that holds {self.delimiter!r} or a line break"
+                reader.fail(line, f"{len(row)} cell(s) where the header has {len(header)}. {fix}, or pass {_PLAIN}.")
+
+    def _rows(self, lines: Iterator[str], reader: TextReader) -> Iterator[tuple[int, list[str]]]:
+        """Each row, with the number of its first line."""
+        line, quoted, held = self.header_line + 1, reader.file.quoted_cells, list[str]()
+        # Many TSV files quote nothing, which shows at the first quote that does not pair up.
+        may_be_plain = quoted is None and reader.file.kind == "tsv"
+        noted = (held.append(text) or text for text in lines)  # type: ignore[func-returns-value]
+        try:
+            options = {"delimiter": self.delimiter, "strict": True, "skipinitialspace": True}
+            for row in csv.reader(noted, **options) if quoted is not False else ():  # type: ignore[arg-type]
+                if may_be_plain and held[1:] and {text.count(self.delimiter) or -1 for text in held} == {len(row) - 1}:
+                    reader.fail(
+                        line, f"these {len(held)} lines may be one row. Pass --quoted_cells true, or {_PLAIN}."
+                    )
+                yield line, row
+                line += len(held)
+                held.clear()
+        except csv.Error as error:
+            if not may_be_plain:
+                fix = "Put double quotes around the whole cell and double each quote inside it"
+                reader.fail(line, f"the quotes in this row do not pair up ({error}). {fix}, or pass {_PLAIN}.")
+        plain = csv.reader(chain(held, lines), delimiter=self.delimiter, quoting=csv.QUOTE_NONE)
+        yield from enumerate(plain, line)
 
 
 def _are_names(cells: list[str]) -> bool:
-    return all(_COLUMN_NAME.fullmatch(cell.strip()) for cell in cells)
+    """Only the first may be empty, as pandas leaves that of its index."""
+    return len(cells) > 1 and all(map(_NAME.fullmatch, cells if cells[0] else cells[1:]))
 
 
-def _find_header(rows: list[list[str]], name: str) -> int | None:
-    """The index of the row that names the column, if only titles and notes stand above it."""
-    for index, row in enumerate(rows[:_MAX_TITLE_ROWS]):
-        if any(find_column([cell], name) for cell in row):
-            below = rows[index + 1] if index + 1 < len(rows) else []
-            is_title = len(below) > len(row) and find_column(below, name) is not None
-            # In `1,text,Hello` under `id,type,content`, the name is just a value.
-            is_data = not _are_names(row) and any(len(up) == len(row) and _are_names(up) for up in rows[:index])
-            if not is_title and not is_data:
-                return index
-    return None
+def _find_header(lines: list[str], given: int | None, requested: str | None) -> tuple[int, str, list[str], bool]:
+    """The line of the header, its delimiter and its cells, and whether it cannot be a row of data."""
+    numbers = [given] if given else range(1, _MAX_HEADER_LINE + 1)
+    filled = [number for number in numbers if "".join(lines[number - 1 : number]).strip(",;|\t \n")] or [1]
+    # Line by line, and the reading with the most cells first.
+    readings = [(n, each, next(csv.reader(lines[n - 1 : n], delimiter=each))) for n in filled for each in "\t,;|"]
+    readings.sort(key=lambda reading: (reading[0], -len(reading[2])))
+    for line, delimiter, cells in readings if given != 0 else ():
+        # A title may be the column's name too, and so may a value under the real header.
+        is_title = any(n == line + 1 and len(row) > len(cells) and _has(row, requested) for n, _, row in readings)
+        is_value = any(n < line and len(row) == len(cells) and _are_names(row) for n, _, row in readings)
+        if _has(cells, requested) and not is_title and (requested or not is_value):
+            return line, delimiter, cells, not cells[0].isdigit()
+    for line, delimiter, cells in readings:
+        is_title = any(n == line + 1 and _are_names(row) for n, _, row in readings)
+        if _NAME_OF_TEXT.fullmatch("".join(cells[:1]).strip()) and not any(cells[1:]) and not is_title:
+            return line, delimiter, cells, True
+        below = next(filter(None, csv.reader(lines[line:], delimiter=delimiter)), [])
+        if len(below) == len(cells) and any(cells[1:]):
+            # Only a header has a name, or nothing, above a number.
+            names = [cell for cell, value in zip(cells, below) if value and _NUMBER.fullmatch(value)]
+            return line, delimiter, cells, bool(names) and not any(map(_NUMBER.fullmatch, filter(None, names)))
+    return filled[0], _NO_DELIMITER, next(csv.reader(lines[filled[0] - 1 :], delimiter=_NO_DELIMITER)), False
 
 
-def _rank_table(rows: list[tuple[int, list[str]]]) -> tuple[bool, int, int]:
-    """Lowest for the best reading: a regular table of several columns, then the earliest header, then the widest."""
-    line, header = rows[0]
-    is_regular = len(header) > 1 and {len(row) for _, row in rows[1:]} == {len(header)}
-    return not is_regular, line, -len(header)
-
-
-def _guess_table(samples: dict[str, list[tuple[int, list[str]]]]) -> tuple[str, list[tuple[int, list[str]]]]:
-    """Without a known column name, take the delimiter under which most rows are as wide as the header."""
-    tables = []
-    for delimiter, rows in samples.items():
-        for index, (_, header) in enumerate(rows[:_MAX_TITLE_ROWS]):
-            filled = [cell.strip() for cell in header if cell.strip()]
-            # pandas leaves the name of its index empty.
-            if len(filled) > 1 or (len(header) == 2 and not header[0]):
-                regular = sum(len(row) == len(header) for _, row in rows[index:])
-                if index == 0 or _are_names(filled):
-                    tables.append((regular / len(rows), delimiter, rows[index:]))
-                break
-    share, delimiter, rows = max(tables, key=lambda table: table[0], default=(0, "", []))
-    if share >= 0.5:
-        return delimiter, rows
-    delimiter, rows = next(item for item in samples.items() if item[1])
-    return delimiter, rows
-
-
-def _rows(reader: TextReader, delimiter: str, strict: bool) -> Iterator[tuple[int, list[str]]]:
-    """The rows that are not blank, each with the number of its first line."""
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
-    line = reader.lines_read + 1
-    row_lines: list[str] = []
-    unread: deque[str] = deque()
-
-    def next_line() -> str:
-        text = unread.popleft() if unread else reader.readline(MAX_RECORD_CHARACTERS + 1)
-        if len(text) > MAX_RECORD_CHARACTERS:
-            reader.fail(
-                line,
-                f"this row is longer than the limit of {MAX_RECORD_CHARACTERS:,} characters. Split it, or save the "
-                "text as a .txt file, whose lines may have any length.",
-            )
-        if text:
-            row_lines.append(text)
-        return text if len(row_lines) > 1 else text.removeprefix("\ufeff")
-
-    def parse() -> Iterator[list[str]]:
-        return csv.reader(iter(next_line, ""), delimiter=delimiter, strict=True, skipinitialspace=True)
-
-    parser = parse()
-    while True:
-        try:
-            row = next(parser, None)
-        except csv.Error as error:
-            if strict and reader.file.suffix != ".tsv":
-                reader.fail(
-                    line,
-                    f"the quotes in this row do not pair up ({error}). Put double quotes around the whole cell, and "
-                    "double each quote inside it.",
-                )
-            # Many TSV files quote nothing, so a quote that does not pair up is part of the text.
-            unread.extendleft(reversed(row_lines[1:]))
-            del row_lines[1:]
-            row, parser = row_lines[0].rstrip("\n").split(delimiter), parse()
-        if row is None:
-            return
-        if any(map(str.strip, row)):
-            yield line, row
-        line += len(row_lines)
-        row_lines.clear()
+def _has(cells: list[str], requested: str | None) -> bool:
+    return any(find_column([cell.strip(' "')], requested or "text") for cell in cells)

@@ -1,13 +1,18 @@
 """What counts as a document, whichever format the text came in."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
+
+from .fields import choose_text_column as choose_text_column
+from .fields import find_column as find_column
 
 
 # Longer documents are cut, so that no later stage has to hold a whole book, or a whole file without line breaks.
 MAX_DOCUMENT_CHARACTERS = 2**16
-# A JSON record or a CSV row has to be parsed whole, so longer ones are refused.
+MAX_FILE_DOCUMENT_CHARACTERS = 2**20
+# A line of JSON Lines, a CSV row and any other JSON file have to be parsed whole, so longer ones are refused.
 MAX_RECORD_CHARACTERS = 2**25
+MAX_JSON_CHARACTERS = 2**30
 
 _LINE_END = re.compile(r"\r+\n?")
 
@@ -39,33 +44,11 @@ def to_documents(text: str | None) -> Iterable[str]:
     return (text,) if text else ()
 
 
-def find_column(columns: Iterable[str], name: str) -> str | None:
-    """The column called `name`, or else the only one that differs from it just by case or surrounding spaces."""
-    columns = list(columns)
-    if name in columns:
-        return name
-    matches = [column for column in columns if column.strip().casefold() == name.strip().casefold()]
-    return matches[0] if len(matches) == 1 else None
-
-
-def choose_text_column(columns: Sequence[str], textual: Sequence[str], requested: str | None, source: str) -> str:
-    """Pick the column to read among `columns`, of which those in `textual` hold strings. `source` is for messages."""
-    column = find_column(columns, requested or "text")
-    if column is None and requested is None and len(textual) == 1:
-        column = textual[0]
-    if column is not None and column in textual:
-        if list(columns).count(column) > 1:
-            raise ValueError(f"{source} has several columns named {column!r}. Rename all but one.")
-        return column
-
-    if column is not None:
-        problem = f"The column {column!r} of {source} does not hold strings."
-    elif requested is not None:
-        problem = f"{source} has no column {requested!r}."
-    else:
-        problem = f"Cannot tell which column of {source} holds the text."
-    listing = ", ".join(repr(name[:60]) for name in columns[:50])
-    raise ValueError(f"{problem} Its columns are: {listing}. Name the right one with --text_column_name.")
+def looks_like_code(text: str) -> bool:
+    """Whether many lines are indented, and many end as statements do. Prose may have either, but not both."""
+    lines = [line.rstrip() for line in text.splitlines() if line.strip()]
+    indented = sum(line.startswith(("  ", "\t")) for line in lines)
+    return min(indented, sum(line[-1] in ":;{}()[]" for line in lines)) > len(lines) / 8
 
 
 def batch_documents(documents: Iterable[str], characters: int) -> Iterator[list[str]]:

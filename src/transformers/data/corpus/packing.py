@@ -1,57 +1,29 @@
 """Tokenize a corpus and pack it into sequences of one length."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from ...tokenization_utils_base import PreTrainedTokenizerBase
-from ...utils import is_datasets_available, requires_backends
-from .arguments import DEFAULT_SHUFFLE_BUFFER_SIZE, DEFAULT_STREAMED_EVAL_SAMPLES, CorpusArguments
-from .documents import batch_documents
-from .splits import Split, TextCorpus
+from ...utils import is_datasets_available, logging, requires_backends
+from .arguments import DEFAULT_STREAMED_EVAL_SAMPLES, CorpusArguments
+from .mixing import SourceShare, apportion, estimate_tokens, mix_streams, mix_tables, shares_of
+from .rows import (
+    SEQUENCES_PER_STREAMED_BATCH,
+    PackingCounts,
+    pack_split,
+    pack_stream,
+    require_a_sequence,
+    shuffle_stream,
+)
+from .sources import Source, Split, is_stream
+from .splits import TextCorpus
 from .tokenizing import DocumentEncoder
 
 
 if is_datasets_available():
     import datasets
-    import pyarrow as pa
 
-# The tokenizer needs far more memory than the text it is given, so it gets this much at a time.
-_BATCH_CHARACTERS = 2**20
-_PROBE_CHARACTERS = 2**15
-_MAX_BATCH_DOCUMENTS = 20_000
-# A stream carries nothing from one batch to the next, so that its position is all there is to save. It loses half a
-# sequence a batch on average, which this many sequences a batch keep near 0.2%.
-_SEQUENCES_PER_STREAMED_BATCH = 256
-_INTERLEAVED_SHARDS = 4
-
-
-@dataclass
-class PackingCounts:
-    """
-    What became of the tokens of one split.
-
-    Args:
-        sequences (`int`):
-            Full sequences kept.
-        kept_tokens (`int`):
-            Tokens in those sequences.
-        dropped_tokens (`int`):
-            Tokens at the end that were too few to fill another sequence.
-        is_capped (`bool`):
-            Whether `max_train_samples` or `max_eval_samples` left further text unused.
-    """
-
-    sequences: int
-    kept_tokens: int
-    dropped_tokens: int
-    is_capped: bool
-
-    def __str__(self) -> str:
-        rest = "the rest is over the limit on samples" if self.is_capped else f"{self.dropped_tokens:,} dropped"
-        return f"{self.sequences:,} sequences, {self.kept_tokens:,} tokens kept, {rest}"
+logger = logging.get_logger(__name__)
 
 
 @dataclass
@@ -70,6 +42,10 @@ class PackedCorpus:
             Tokens in each sequence.
         counts (`dict[str, PackingCounts]`, *optional*, defaults to `<factory>`):
             The counts by split. A streamed train split has none, since it has not been read yet.
+        shares (`list[SourceShare]`, *optional*, defaults to `<factory>`):
+            The `name`, the `tokens` and the `share` of each training source, if there are several.
+        validation_rows (`dict[str, int]`, *optional*, defaults to `<factory>`):
+            How many rows of `validation` each source has, in their order, if there are several.
     """
 
     train: Split
@@ -77,12 +53,14 @@ class PackedCorpus:
     test: "datasets.Dataset | None"
     length: int
     counts: dict[str, PackingCounts] = field(default_factory=dict)
+    shares: list[SourceShare] = field(default_factory=list)
+    validation_rows: dict[str, int] = field(default_factory=dict)
 
     def summary(self) -> str:
         lines = [f"Packed into sequences of {self.length} tokens:"]
         if isinstance(self.train, datasets.IterableDataset):
             lines.append(
-                f"  train: streamed; less than one sequence is dropped for every {_SEQUENCES_PER_STREAMED_BATCH} or so"
+                f"  train: streamed; less than one sequence is dropped for every {SEQUENCES_PER_STREAMED_BATCH} or so"
             )
         return "\n".join(lines + [f"  {split}: {counts}" for split, counts in self.counts.items()])
 
@@ -100,8 +78,8 @@ def pack_corpus(
     """
     Tokenize the documents, end each with EOS, and cut the result into sequences of `length` tokens, without padding.
 
-    A special token that is spelled out in the text, such as `<extra_id_0>` or `</s>`, is tokenized as ordinary
-    characters. Only `<unk>` keeps its meaning.
+    A sentinel, `</s>` or `<pad>` that is spelled out in the text is tokenized as ordinary characters. `<unk>` and the
+    tokens that you have added keep their meaning.
 
     Args:
         corpus ([`TextCorpus`]):
@@ -113,7 +91,7 @@ def pack_corpus(
         args ([`CorpusArguments`], *optional*):
             Limits on samples, and settings for the cache, workers and shuffling.
         seed (`int`, *optional*, defaults to 42):
-            Seeds the shuffling of a stream. It must be the same on every rank.
+            Seeds the shuffling and the mixing of a stream. It must be the same on every rank.
 
     Returns:
         [`PackedCorpus`]: The sequences, and counts of the tokens kept and dropped.
@@ -121,197 +99,118 @@ def pack_corpus(
     requires_backends(pack_corpus, ["datasets"])
     if length < 1:
         raise ValueError(f"`length` must be at least 1, not {length}.")
-    args = args or CorpusArguments()
-    encoder = DocumentEncoder(tokenizer)
-    splits = {"train": corpus.train, "validation": corpus.validation, "test": corpus.test}
-    packed = {
-        split: pack_split(texts, split, encoder, length, args, seed, corpus.name)
-        for split, texts in splits.items()
-        if texts is not None
-    }
-    counts = {split: counted for split, (_, counted) in packed.items() if counted is not None}
-    test = packed["test"][0] if "test" in packed else None
-    return PackedCorpus(packed["train"][0], packed["validation"][0], test, length, counts)
+    packer = CorpusPacker(corpus, DocumentEncoder(tokenizer), length, args or CorpusArguments(), seed)
+    return packer.result(packer.train(), packer.validation(), packer.test())
 
 
-def pack_split(
-    texts: Split, split: str, encoder: DocumentEncoder, length: int, args: CorpusArguments, seed: int, name: str
-) -> tuple[Any, PackingCounts | None]:
-    """One `split` of the corpus called `name`, as [`pack_corpus`] packs it. A test split that is too small is `None`."""
-    limit = args.max_train_samples if split == "train" else args.max_eval_samples
-    if isinstance(texts, datasets.Dataset):
-        rows, counts = _pack_dataset(texts, encoder, length, limit, args, split)
-    elif split == "train":
-        documents, tokens = _probe(texts, encoder, length)
-        _require_a_sequence(tokens, length, split, name)
-        return _pack_stream(texts, encoder, length, tokens / documents, args, seed), None
-    else:
-        rows, counts = _pack_head(texts, encoder, length, limit or DEFAULT_STREAMED_EVAL_SAMPLES)
-    if split != "test":
-        _require_a_sequence(counts.kept_tokens + counts.dropped_tokens, length, split, name)
-    return rows if counts.sequences else None, counts
+class CorpusPacker:
+    """Packs the splits one by one, and keeps the counts. A subclass may change the text on its way."""
 
+    def __init__(
+        self, corpus: TextCorpus, encoder: DocumentEncoder, length: int, args: CorpusArguments, seed: int
+    ) -> None:
+        self.corpus, self.encoder, self.length, self.args, self.seed = corpus, encoder, length, args, seed
+        self.mixture = args if args.is_mixture else corpus.args
+        self.counts: dict[str, PackingCounts] = {}
+        self.shares: list[SourceShare] = []
+        self.validation_rows: dict[str, int] = {}
 
-def _require_a_sequence(tokens: int, length: int, split: str, name: str) -> None:
-    if tokens < length:
-        fixes = (
-            "Add text" if split == "train" else "Raise --validation_split_percentage, pass a longer --validation_file"
-        )
-        raise ValueError(
-            f"The {split} split of {name} is too small: it has {tokens:,} tokens, and one sequence needs {length:,}, "
-            f"so at least {length - tokens:,} more are needed. {fixes}, or use shorter sequences (--max_seq_length)."
-        )
+    def prepare(self, texts: Split) -> Split:
+        return texts
 
+    def count_tokens(self, documents: list[str]) -> int:
+        return len(self.encoder(documents))
 
-def _encode(documents: list[str], encoder: DocumentEncoder) -> np.ndarray:
-    return np.concatenate([encoder(batch) for batch in batch_documents(documents, _BATCH_CHARACTERS)])
+    def result(self, train: Any, validation: Any, test: Any) -> PackedCorpus:
+        return PackedCorpus(train, validation, test, self.length, self.counts, self.shares, self.validation_rows)
 
+    def _pack(self, texts: Split, split: str, limit: int | None) -> tuple[Any, PackingCounts]:
+        return pack_split(self.prepare(texts), split, self.encoder, self.length, limit, self.args)
 
-def _as_lists(ids: np.ndarray, length: int) -> "pa.ListArray":
-    """Rows of `length` ids. What is left over is ignored."""
-    return pa.ListArray.from_arrays(np.arange(0, len(ids) + 1, length, dtype=np.int32), ids)
+    def _pack_whole(self, texts: Split, split: str, limit: int | None, name: str) -> Any:
+        rows, counts = self._pack(texts, split, limit)
+        require_a_sequence(counts.kept_tokens + counts.dropped_tokens, self.length, split, name)
+        self.counts[split] = self.counts[split] + counts if split in self.counts else counts
+        return rows
 
+    def _set_shares(self, sources: list[Source], tokens: list[float]) -> None:
+        shares = shares_of(tokens, self.mixture)
+        self.shares = [SourceShare(source.name, *figures) for source, *figures in zip(sources, tokens, shares)]
 
-def _count(tokens: int, length: int, limit: int | None) -> PackingCounts:
-    if limit is not None and tokens // length > limit:
-        return PackingCounts(limit, limit * length, 0, is_capped=True)
-    return PackingCounts(tokens // length, tokens - tokens % length, tokens % length, is_capped=False)
+    def train(self) -> Split:
+        sources, limit = self.corpus.sources("train"), self.args.max_train_samples
+        is_streamed, is_mixture = is_stream(self.corpus.train), self.mixture.is_mixture
+        if is_mixture and len(sources) != len(self.mixture.train_file or ()):
+            raise ValueError("The shares are for another --train_file than the corpus was loaded from.")
+        if is_mixture and not is_streamed and limit is None:
+            weights = self.mixture.source_weights or [1] * len(sources)
+            tables = [self._pack_whole(s.texts, "train", None, s.name) if w else () for s, w in zip(sources, weights)]
+            self._set_shares(sources, [len(table) * self.length for table in tables])
+            return mix_tables(list(filter(len, tables)), [each.share for each in self.shares if each.share], None)
+        if len(sources) > 1 and limit is not None and not is_mixture:
+            logger.warning(
+                "--max_train_samples takes the start of the corpus. To take from each source, pass --sampling_alpha 1."
+            )
+        elif len(sources) > 1:
+            self._set_shares(sources, [estimate_tokens(source, self.count_tokens) for source in sources])
+        if not is_mixture:
+            whole = self.corpus.train
+            return self.stream(whole) if is_streamed else self._pack_whole(whole, "train", limit, self.corpus.name)
 
+        limits: list[Any] = apportion([each.share for each in self.shares], limit) if limit else [None] * len(sources)
+        used = [
+            (source, each, rows)
+            for source, each, rows in zip(sources, self.shares, limits)
+            if each.share and rows != 0
+        ]
+        if is_streamed:
+            mixed = self.mixed_stream(used)
+        else:
+            tables = [self._pack_whole(source.texts, "train", rows, source.name) for source, _, rows in used]
+            mixed = mix_tables(tables, [rows / (limit or 1) for _, _, rows in used], limit)
+        for _, each, rows in used:
+            each.tokens = each.tokens if rows is None else min(each.tokens, rows * self.length)
+        return mixed
 
-def _pack_dataset(
-    texts: "datasets.Dataset",
-    encoder: DocumentEncoder,
-    length: int,
-    limit: int | None,
-    args: CorpusArguments,
-    split: str,
-) -> tuple["datasets.Dataset", PackingCounts]:
-    """Tokenize in parallel, then cut in order, so that the result does not depend on batches or workers."""
-    if len(texts) == 0:
-        return texts, _count(0, length, limit)
-    used = len(texts)
-    if limit is not None:
-        # A trial run should not tokenize a whole corpus. Guess how much of it is needed, and take more if it was not.
-        documents, tokens = _probe(texts, encoder, length)
-        used = 2 * (limit + 1) * length * documents // tokens + 1
-    while True:
-        runs = _tokenize_dataset(texts.select(range(used)) if used < len(texts) else texts, encoder, args, split)
-        counts = _count(sum(runs.data.column("tokens").to_pylist()), length, limit)
-        if counts.is_capped or used >= len(texts):
-            break
-        used *= 4
-    if counts.sequences == 0:
-        return texts.select([]), counts
-    sequences = runs.map(
-        _Cutter(length),
-        batched=True,
-        batch_size=1,
-        remove_columns=runs.column_names,
-        load_from_cache_file=not args.overwrite_cache,
-        desc=f"Packing the {split} split",
-    )
-    return sequences.select(range(counts.sequences)).with_format("numpy"), counts
+    def stream(self, texts: Split) -> Any:
+        rows = pack_stream(texts, self.encoder, self.length, self.args.max_train_samples, self.corpus.name)
+        return shuffle_stream(rows, self.args, self.seed)
 
+    def mixed_stream(self, used: list[tuple[Source, SourceShare, int | None]]) -> Any:
+        """Of sources, each with its share and its limit on rows."""
+        streams = []
+        for source, each, limit in used:
+            rows = pack_stream(source.texts, self.encoder, self.length, limit, source.name)
+            streams.append(shuffle_stream(rows, self.args, self.seed, each.share, each.tokens / self.length))
+        features = datasets.Features({"input_ids": datasets.List(datasets.Value("int32"))})
+        return mix_streams(streams, [each.share for _, each, _ in used], features, self.seed).with_format("numpy")
 
-def _tokenize_dataset(
-    texts: "datasets.Dataset", encoder: DocumentEncoder, args: CorpusArguments, split: str
-) -> "datasets.Dataset":
-    """One row for each batch of documents, with its run of `ids` and their number, `tokens`."""
-    mean_bytes = max(texts.data.nbytes / len(texts.data), 1)
-    return texts.with_format("arrow").map(
-        _tokenize_table,
-        fn_kwargs={"encoder": encoder},
-        batched=True,
-        batch_size=min(max(int(_BATCH_CHARACTERS / mean_bytes), 1), _MAX_BATCH_DOCUMENTS),
-        remove_columns=texts.column_names,
-        num_proc=args.preprocessing_num_workers if (args.preprocessing_num_workers or 1) > 1 else None,
-        load_from_cache_file=not args.overwrite_cache,
-        desc=f"Tokenizing the {split} split",
-    )
+    def validation(self) -> Any:
+        """Each source has rows of its own, and an equal part of any limit."""
+        sources, limit = self.corpus.sources("validation"), self.args.max_eval_samples
+        if limit is None and is_stream(self.corpus.validation):
+            limit = DEFAULT_STREAMED_EVAL_SAMPLES
+        tables: dict[str, Any] = {}
+        counts = PackingCounts(0, 0, 0, False)
+        if len(sources) > 1 and self.corpus.args.hold_out != "head":
+            limits: list[Any] = apportion([1 / len(sources)] * len(sources), limit) if limit else [None] * len(sources)
+            for source, most in zip(sources, limits):
+                if most != 0:
+                    rows, counted = self._pack(source.texts, "validation", most)
+                    tables |= {source.name: rows} if rows else {}
+                    counts += counted
+            if lacking := [source.name for source in sources if source.name not in tables]:
+                logger.warning(
+                    f"There will be no results for {', '.join(lacking)} alone, for want of a whole validation "
+                    "sequence. Raise --validation_split_percentage or --max_eval_samples, or pass more text."
+                )
+        if not tables:
+            return self._pack_whole(self.corpus.validation, "validation", limit, self.corpus.name)
+        self.counts["validation"], self.validation_rows = counts, {name: len(rows) for name, rows in tables.items()}
+        return datasets.concatenate_datasets(list(tables.values()))
 
-
-def _tokenize_table(table: "pa.Table", encoder: DocumentEncoder) -> "pa.Table":
-    ids = _encode(table["text"].to_pylist(), encoder)
-    return pa.table({"ids": _as_lists(ids, len(ids)), "tokens": [len(ids)]})
-
-
-class _Cutter:
-    """Cuts consecutive runs of ids into sequences, and carries what is left of each run into the next."""
-
-    def __init__(self, length: int) -> None:
-        self.length = length
-        self.rest = np.empty(0, dtype=np.int32)
-
-    def __call__(self, table: "pa.Table") -> "pa.Table":
-        ids = np.concatenate([self.rest, table["ids"].combine_chunks().flatten().to_numpy()])
-        self.rest = ids[len(ids) - len(ids) % self.length :]
-        return pa.table({"input_ids": _as_lists(ids, self.length)})
-
-
-def _text_batches(texts: Split, characters: int) -> Iterator[list[str]]:
-    # Iterating moves a stream's `state_dict()`, so go through a copy.
-    return batch_documents((row["text"] for row in texts.with_format(None)), characters)
-
-
-def _probe(texts: Split, encoder: DocumentEncoder, length: int) -> tuple[int, int]:
-    """Documents and tokens at the start of a split, read until they fill a sequence."""
-    documents = tokens = 0
-    for batch in _text_batches(texts, _PROBE_CHARACTERS):
-        documents += len(batch)
-        tokens += len(encoder(batch))
-        if tokens >= length:
-            break
-    return documents, tokens
-
-
-def _pack_stream(
-    texts: "datasets.IterableDataset",
-    encoder: DocumentEncoder,
-    length: int,
-    tokens_per_document: float,
-    args: CorpusArguments,
-    seed: int,
-) -> "datasets.IterableDataset":
-    batch_size = int(_SEQUENCES_PER_STREAMED_BATCH * length / tokens_per_document)
-    sequences = texts.map(
-        _pack_batch,
-        fn_kwargs={"encoder": encoder, "length": length},
-        input_columns="text",
-        batched=True,
-        batch_size=min(max(batch_size, 8), _MAX_BATCH_DOCUMENTS),
-        remove_columns=["text"],
-    )
-    if args.max_train_samples is not None:
-        sequences = sequences.take(args.max_train_samples)
-    # Sequences are shuffled rather than documents, so that neighbouring lines stay together as they do on disk.
-    return shuffle_stream(sequences, args, seed)
-
-
-def shuffle_stream(rows: "datasets.IterableDataset", args: CorpusArguments, seed: int) -> "datasets.IterableDataset":
-    return rows.shuffle(
-        seed=seed,
-        buffer_size=args.shuffle_buffer_size or DEFAULT_SHUFFLE_BUFFER_SIZE,
-        max_buffer_input_shards=_INTERLEAVED_SHARDS,
-    )
-
-
-def _pack_batch(documents: list[str], encoder: DocumentEncoder, length: int) -> dict[str, list[np.ndarray]]:
-    ids = _encode(documents, encoder)
-    # Copies, since a view would keep its whole batch alive in the shuffle buffer.
-    return {"input_ids": [ids[end - length : end].copy() for end in range(length, len(ids) + 1, length)]}
-
-
-def _pack_head(
-    texts: "datasets.IterableDataset", encoder: DocumentEncoder, length: int, limit: int
-) -> tuple["datasets.Dataset", PackingCounts]:
-    """The first `limit` sequences of a stream, in memory."""
-    runs = [np.empty(0, dtype=np.int32)]
-    tokens = 0
-    for batch in _text_batches(texts, _PROBE_CHARACTERS):
-        runs.append(encoder(batch))
-        tokens += len(runs[-1])
-        if tokens >= (limit + 1) * length:
-            break
-    counts = _count(tokens, length, limit)
-    table = pa.table({"input_ids": _as_lists(np.concatenate(runs)[: counts.kept_tokens], length)})
-    return datasets.Dataset(table).with_format("numpy"), counts
+    def test(self) -> Any:
+        if self.corpus.test is None:
+            return None
+        rows, self.counts["test"] = self._pack(self.corpus.test, "test", self.args.max_eval_samples)
+        return rows

@@ -16,9 +16,9 @@ _RUN = 16
 _MAX_RUNS = 2**20
 
 
-def sample_documents(texts: Iterable[Any], max_characters: int) -> list[str]:
+def sample_documents(texts: Iterable[Any], max_characters: float, in_bytes: bool = False) -> list[str]:
     """
-    Documents from `texts` (strings, or rows with a `text` column) until they reach `max_characters` characters.
+    Documents from `texts` (strings, or rows with a `text` column) until they reach `max_characters`, or as many bytes.
 
     They come from all over a dataset or a list, from randomly ordered shards of a stream, and from the start of any
     other iterable.
@@ -31,7 +31,7 @@ def sample_documents(texts: Iterable[Any], max_characters: int) -> list[str]:
     for item in _in_sampling_order(texts):
         for document in to_documents(item["text"] if isinstance(item, dict) else item):
             sample.append(document)
-            max_characters -= len(document)
+            max_characters -= len(document.encode() if in_bytes else document)
             if max_characters <= 0:
                 return sample
     return sample

@@ -1,34 +1,28 @@
 """Load a pretraining corpus as train, validation and test splits of plain documents."""
 
-import hashlib
 import os
-import tempfile
-import zlib
-from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import islice
-from typing import Any, TypeAlias
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from ...utils import is_datasets_available, logging, requires_backends
 from .arguments import DEFAULT_VALIDATION_PERCENTAGE, CorpusArguments
-from .blocks import Block, choose_schema_column, plan_blocks
 from .demo import demonstration_documents
-from .documents import batch_documents, choose_text_column, to_documents
-from .files import FORMATS, CorpusFile, Skip, find_files, is_saved_dataset, saved_splits
+from .files import Skip, is_saved_dataset, saved_splits
+from .hold_out import HoldOut, split_head
+from .loaded_datasets import TABLE_SHARDS, dataset_source
+from .reading import CorpusFile
+from .sources import Source, Split, find_sources, identify, is_stream, join_sources, load_sources
 
 
 if is_datasets_available():
     import datasets
-    import pyarrow as pa
-
-Split: TypeAlias = "datasets.Dataset | datasets.IterableDataset"
 
 logger = logging.get_logger(__name__)
 
 _VALIDATION_NAMES = ("validation", "valid", "dev")
-# Part of the cache key. Raise it when the same files start to give other documents.
-_READER_VERSION = 1
-_TABLE_SHARDS = 16
+
+# A split's documents, and the sources that they are made of.
+_Parts = tuple[Split, list[Source]]
 
 
 @dataclass
@@ -45,16 +39,31 @@ class TextCorpus:
             The dataset's test split, if it has one.
         name (`str`, *optional*, defaults to `"the corpus"`):
             What to call the corpus in messages.
+        args ([`CorpusArguments`], *optional*, defaults to `<factory>`):
+            What it was loaded with, which says how its sources are mixed.
+        parts (`dict`, *optional*, defaults to `<factory>`):
+            What [`~TextCorpus.sources`] goes by.
     """
 
     train: Split
     validation: Split
     test: "Split | None" = None
     name: str = "the corpus"
+    args: CorpusArguments = field(default_factory=CorpusArguments, repr=False)
+    parts: dict[str, _Parts] = field(default_factory=dict, repr=False)
 
+    def sources(self, split: str) -> list[Source]:
+        """The sources of `split`, each with its `name` and its `texts`. A split that was replaced is one source."""
+        whole, sources = self.parts.get(split, (None, []))
+        if whole is getattr(self, split):
+            return sources
+        if split == "train" and self.args.is_mixture:
+            raise ValueError("A mixture is made from `sources('train')`, so change their `texts` and not `train`.")
+        return [Source(self.name, getattr(self, split))]
 
-def is_stream(split: Split) -> bool:
-    return isinstance(split, datasets.IterableDataset)
+    def summary(self) -> str:
+        """Each source's field, size and first words."""
+        return "\n".join(["The training text:", *(f"  {source.summary()}" for source in self.sources("train"))])
 
 
 def load_text_corpus(
@@ -69,8 +78,8 @@ def load_text_corpus(
     Load the corpus that `args` names, or Python's own language reference if it names none.
 
     The same text gives the same documents however it was saved: they are stripped, null and blank ones are left out,
-    and those over 65,536 characters are cut between words. If there is no validation data, some documents are held out
-    of training: the first ones, or in a stream those picked by a hash of their text.
+    and those over 65,536 characters are cut between words. If there is no validation data, a hash of each document's
+    text decides whether it is held out of training.
 
     Args:
         args ([`CorpusArguments`]):
@@ -90,115 +99,97 @@ def load_text_corpus(
         [`TextCorpus`]: The splits.
     """
     requires_backends(load_text_corpus, ["datasets"])
-    sources = args.train_file
+    paths = args.train_file
     if args.dataset_name and (saved_splits(args.dataset_name) or is_saved_dataset(args.dataset_name)):
         if args.dataset_config_name:
             raise ValueError(f"{args.dataset_name} was written by `save_to_disk`, so drop --dataset_config_name.")
-        sources = [args.dataset_name]
+        paths = [args.dataset_name]
 
-    files = _find_split_files(sources, args, skip)
-    splits = {split: _load_files(files[split], args, cache_dir) for split in files}
+    files = _find_split_files(paths, args, skip)
+    sources = {split: load_sources(files[split], args, cache_dir) for split in files}
     if eval_dataset is not None:
-        splits["validation"] = _keep_documents(eval_dataset, args, "`eval_dataset`")
+        sources["validation"] = [dataset_source(eval_dataset, args, "`eval_dataset`")]
     if train_dataset is not None:
         name = "the dataset that was passed in"
         given = train_dataset if isinstance(train_dataset, dict) else {"train": train_dataset}
-        splits.update(_keep_splits(given, args, "`train_dataset`", with_validation="validation" not in splits))
-    elif sources:
-        name = ", ".join(sources[:3]) + (f" and {len(sources) - 3} more" if len(sources) > 3 else "")
+        sources.update(_keep_splits(given, args, "`train_dataset`", with_validation="validation" not in sources))
+    elif paths:
+        name = ", ".join(paths[:3]) + (f" and {len(paths) - 3} more" if len(paths) > 3 else "")
     elif args.dataset_name:
         name = args.dataset_name + (f" ({args.dataset_config_name})" if args.dataset_config_name else "")
-        splits.update(_load_named_dataset(args, cache_dir, token, with_validation="validation" not in splits))
+        sources.update(_load_named_dataset(args, cache_dir, token, with_validation="validation" not in sources))
     else:
         name = "Python's language reference (pydoc_data.topics)"
         demo = datasets.Dataset.from_dict({"text": demonstration_documents()})
-        splits["train"] = demo.to_iterable_dataset(num_shards=_TABLE_SHARDS) if args.streaming else demo
+        texts = demo.to_iterable_dataset(num_shards=TABLE_SHARDS) if args.streaming else demo
+        sources["train"] = [Source(name, texts, field="paragraphs")]
 
-    if _is_empty(splits["train"]):
+    empty = [source.name for source in sources["train"] if _is_empty(source.texts)]
+    if len(empty) == len(sources["train"]):
         raise ValueError(
             f"There is no text in {name}. Training and validation each need enough to fill one sequence: about as "
             "many words as the sequence has tokens."
         )
-    if "validation" not in splits:
-        splits["train"], splits["validation"] = _hold_out(splits["train"], args.validation_split_percentage, name)
-    elif args.validation_split_percentage != DEFAULT_VALIDATION_PERCENTAGE:
-        logger.warning(f"--validation_split_percentage is not used, since {name} comes with validation data.")
-    return TextCorpus(splits["train"], splits["validation"], splits.get("test"), name)
+    if empty and args.is_mixture:
+        raise ValueError(f"The source {empty[0]} has no text that is its own alone, so it can have no share. Drop it.")
+    sources["train"] = [source for source in sources["train"] if source.name not in empty]
+    if "validation" in sources:
+        parts = {}
+        if args.validation_split_percentage != DEFAULT_VALIDATION_PERCENTAGE:
+            logger.warning(f"--validation_split_percentage is not used, since {name} comes with validation data.")
+    else:
+        parts = _hold_out(sources.pop("train"), args, name)
+    parts |= {split: (join_sources(each), each) for split, each in sources.items()}
+    splits = {split: texts for split, (texts, _) in parts.items()}
+    return TextCorpus(splits["train"], splits["validation"], splits.get("test"), name, args, parts)
 
 
 def _find_split_files(
-    sources: list[str] | None, args: CorpusArguments, skip: Skip | None
-) -> dict[str, list[CorpusFile]]:
+    paths: list[str] | None, args: CorpusArguments, skip: Skip | None
+) -> dict[str, dict[str, list[CorpusFile]]]:
+    """The files by split and by source."""
     files = {}
-    if sources:
-        files["train"] = find_files(sources, "train", skip)
+    if paths:
+        files["train"] = find_sources(paths, "train", args, skip)
         for split, names in (("validation", _VALIDATION_NAMES), ("test", ("test",))):
-            folders = [os.path.join(path, name) for path in sources for name in saved_splits(path) if name in names]
+            folders = [os.path.join(path, name) for path in paths for name in saved_splits(path) if name in names]
             if folders:
-                files[split] = find_files(folders, split)
+                files[split] = find_sources(folders, split, args, None)
     if args.validation_file:
-        files["validation"] = find_files(args.validation_file, "validation", skip)
-    if sources and args.validation_file:
-        held_out = {(os.path.realpath(file.path), file.member) for file in files["validation"]}
-        rest = [file for file in files["train"] if (os.path.realpath(file.path), file.member) not in held_out]
-        if not rest:
+        files["validation"] = find_sources(args.validation_file, "validation", args, skip)
+    if paths and args.validation_file:
+        held_out = {identify(file) for each in files["validation"].values() for file in each}
+        rest = {
+            name: [file for file in each if identify(file) not in held_out] for name, each in files["train"].items()
+        }
+        if not any(rest.values()):
             logger.warning("--validation_file covers all of --train_file, so evaluation will be on trained text.")
-        elif len(rest) < len(files["train"]):
+        elif rest != files["train"]:
             logger.warning("--train_file takes in files that --validation_file names. They are left out of training.")
             files["train"] = rest
-
-    formats = {FORMATS.get(file.suffix, "text") for split in files.values() for file in split}
-    if args.encoding and formats <= {"parquet", "arrow"}:
-        raise ValueError("--encoding does not apply to Parquet and Arrow files, which are always UTF-8. Drop it.")
-    if sources and formats == {"text"} and (args.text_column_name or "text").lower() != "text":
-        raise ValueError(
-            f"--text_column_name {args.text_column_name} does not apply: {files['train'][0]} is read as plain text, "
-            "which has no columns. Drop the flag, or give the file the suffix of its format."
-        )
+    _check_flags_apply([file for split in files.values() for each in split.values() for file in each], args, paths)
     return files
 
 
-def _load_files(files: list[CorpusFile], args: CorpusArguments, cache_dir: str | None) -> Split:
-    blocks = plan_blocks(files, args.text_column_name, args.encoding)
-    if args.streaming:
-        # Each item of a list becomes a shard. There has to be one, so no blocks go as a tuple.
-        return datasets.IterableDataset.from_generator(_block_rows, gen_kwargs={"blocks": blocks or ()})
-
-    stamps = [(str(file), (stat := os.stat(file.path)).st_size, stat.st_mtime_ns, stat.st_ctime_ns) for file in files]
-    key = hashlib.sha256(repr((_READER_VERSION, stamps, args.text_column_name, args.encoding)).encode()).hexdigest()
-    folder = os.path.join(os.path.expanduser(cache_dir or datasets.config.HF_DATASETS_CACHE), "text_corpus", key[:32])
-    path = os.path.join(folder, "documents.arrow")
-    if args.overwrite_cache or not os.path.exists(path):
-        _write_documents(blocks, path)
-    return datasets.Dataset.from_file(path)
-
-
-def _block_rows(blocks: list[Block]) -> Iterator[dict[str, str]]:
-    for block in blocks:
-        for document in block.documents():
-            yield {"text": document}
-
-
-def _write_documents(blocks: list[Block], path: str) -> None:
-    """Write one Arrow file, which only gets its name once it is whole."""
-    schema = _text_features().arrow_schema
-    os.makedirs(os.path.dirname(path), exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=os.path.dirname(path)) as scratch:
-        partial = os.path.join(scratch, "documents.arrow")
-        with pa.OSFile(partial, "wb") as sink, pa.ipc.new_stream(sink, schema) as writer:
-            progress = datasets.tqdm(blocks, desc="Reading text", unit=" blocks")
-            for batch in batch_documents((text for block in progress for text in block.documents()), 2**22):
-                writer.write_table(pa.table({"text": batch}, schema))
-        os.replace(partial, path)
-
-
-def _text_features() -> "datasets.Features":
-    return datasets.Features({"text": datasets.Value("string")})
+def _check_flags_apply(files: list[CorpusFile], args: CorpusArguments, paths: list[str] | None) -> None:
+    kinds = {file.kind for file in files}
+    if args.encoding and kinds <= {"parquet", "arrow"}:
+        raise ValueError("--encoding does not apply to Parquet and Arrow files, which are always UTF-8. Drop it.")
+    if paths and kinds <= {"text", "whole"} and (args.text_column_name or "text").lower() != "text":
+        raise ValueError(
+            f"--text_column_name {args.text_column_name} does not apply: {files[0]} is read as plain text, "
+            "which has no columns. Drop the flag, or name its format in --file_format."
+        )
+    if args.document == "file" and "whole" not in kinds:
+        raise ValueError(f"--document file is for text files, but {files[0]} has records, which are whole. Drop it.")
+    for name in ("header_row", "quoted_cells"):
+        if getattr(args, name) is not None and not kinds & {"csv", "tsv"}:
+            raise ValueError(f"--{name} is for CSV and TSV files, and there is none. Drop it, or pass --file_format.")
 
 
 def _load_named_dataset(
     args: CorpusArguments, cache_dir: str | None, token: str | bool | None, with_validation: bool
-) -> dict[str, Split]:
+) -> dict[str, list[Source]]:
     if os.path.isfile(args.dataset_name or ""):
         raise ValueError(f"{args.dataset_name} is a file. Pass it as --train_file instead of --dataset_name.")
     loaded = datasets.load_dataset(
@@ -207,7 +198,7 @@ def _load_named_dataset(
     return _keep_splits(loaded, args, str(args.dataset_name), with_validation)
 
 
-def _keep_splits(loaded: Any, args: CorpusArguments, source: str, with_validation: bool) -> dict[str, Split]:
+def _keep_splits(loaded: Any, args: CorpusArguments, source: str, with_validation: bool) -> dict[str, list[Source]]:
     if "train" not in loaded:
         raise ValueError(
             f"{source} has no 'train' split, only {list(map(str, loaded))}. Name the files to train on "
@@ -217,68 +208,35 @@ def _keep_splits(loaded: Any, args: CorpusArguments, source: str, with_validatio
     splits = {}
     for split, names in wanted.items():
         if name := next((name for name in names if name in loaded), None):
-            splits[split] = _keep_documents(loaded[name], args, source)
+            splits[split] = [dataset_source(loaded[name], args, source)]
     return splits
-
-
-def _keep_documents(dataset: Split, args: CorpusArguments, source: str) -> Split:
-    if not is_stream(dataset):
-        if dataset.format["type"] == "custom":
-            raise ValueError(f"{source} has a `set_transform`, which would be lost. Use `map`, or pass a `transform`.")
-        dataset = dataset.with_format(None)
-        if args.streaming and len(dataset):
-            dataset = dataset.to_iterable_dataset(num_shards=min(len(dataset), _TABLE_SHARDS))
-    if dataset.features is not None:
-        columns = list(dataset.features)
-        column = choose_schema_column(dataset.features.arrow_schema, args.text_column_name, source)
-    else:
-        rows = list(islice(dataset.with_format(None), 100))
-        if not rows:
-            return dataset
-        columns = list(rows[0])
-        textual = [name for name in columns if any(isinstance(row.get(name), str) for row in rows)]
-        column = choose_text_column(columns, textual, args.text_column_name, source)
-
-    options: dict[str, Any] = {}
-    if not is_stream(dataset):
-        options = {
-            "features": _text_features(),
-            "num_proc": args.preprocessing_num_workers,
-            "load_from_cache_file": not args.overwrite_cache,
-            "desc": "Reading text",
-        }
-    return dataset.select_columns([column]).map(
-        _cells_to_documents, batched=True, input_columns=column, remove_columns=[column], **options
-    )
-
-
-def _cells_to_documents(cells: list[str | None]) -> dict[str, list[str]]:
-    return {"text": [document for cell in cells for document in to_documents(cell)]}
 
 
 def _is_empty(split: Split) -> bool:
     # Iterating moves a stream's `state_dict()`, so look at a copy.
-    return len(split) == 0 if isinstance(split, datasets.Dataset) else not list(split.take(1))
+    return not list(split.take(1)) if is_stream(split) else len(split) == 0
 
 
-def _hold_out(train: Split, percentage: float, name: str) -> tuple[Split, Split]:
+def _hold_out(sources: list[Source], args: CorpusArguments, name: str) -> dict[str, _Parts]:
+    whole, percentage = join_sources(sources), args.validation_split_percentage
     if percentage == 0:
         raise ValueError(f"{name} has no validation data. Pass --validation_file, or a --validation_split_percentage.")
-    if isinstance(train, datasets.IterableDataset):
-        kept, held_out = (
-            train.filter(_is_on_side, input_columns="text", fn_kwargs={"percentage": percentage, "held_out": side})
-            for side in (False, True)
-        )
-        return kept, held_out
-    if len(train) < 2:
+    if not is_stream(whole) and len(whole) < 2:
         raise ValueError(
             f"{name} holds a single document, and at least 2 are needed to hold one out for validation. Put each "
             "paragraph on its own line or row, or pass --validation_file."
         )
-    count = min(max(round(len(train) * percentage / 100), 1), len(train) - 1)
-    return train.select(range(count, len(train))), train.select(range(count))
+    rule = HoldOut.fitting([source.texts for source in sources], percentage)
+    if args.hold_out == "head":
+        kept, held_out = rule.split(whole, args)
+        return {"train": (kept, sources), "validation": (held_out, [Source(name, held_out)])}
 
-
-def _is_on_side(text: str, percentage: float, held_out: bool) -> bool:
-    # A stream has no length and changes its order, so only the text itself can decide, alike on every worker and rank.
-    return (zlib.crc32(text.encode()) < percentage / 100 * 2**32) == held_out
+    sides = [rule.split(source.texts, args) for source in sources]
+    if not is_stream(whole) and not all(sum(map(len, side)) for side in zip(*sides)):
+        logger.warning(f"{name} repeats the same few documents, so evaluation will be on trained text.")
+        sides = [split_head(source.texts, percentage) for source in sources]
+    train = [replace(source, texts=side[0], kept=1 - percentage / 100) for source, side in zip(sources, sides)]
+    validation = [replace(source, texts=side[1], kept=percentage / 100) for source, side in zip(sources, sides)]
+    is_one_stream = is_stream(whole) and len(sources) > 1
+    kept, held_out = rule.split(whole, args) if is_one_stream else map(join_sources, (train, validation))
+    return {"train": (kept, train), "validation": (held_out, validation)}

@@ -22,6 +22,12 @@ def special_token_ids(tokenizer: PreTrainedTokenizerBase) -> set[int]:
     return ids
 
 
+def keeps_layout(tokenizer: PreTrainedTokenizerBase) -> bool:
+    """Whether line breaks and runs of spaces come back from the ids."""
+    text = "a\n\tb  c"
+    return tokenizer.decode(tokenizer.encode(text, add_special_tokens=False)) == text
+
+
 def is_byte_tokenizer(tokenizer: PreTrainedTokenizerBase) -> bool:
     from ...models.byt5.tokenization_byt5 import ByT5Tokenizer
 
@@ -32,8 +38,9 @@ class DocumentEncoder:
     """
     Turns documents into one array of ids, with EOS after each.
 
-    Special tokens that are spelled out in the text are tokenized as ordinary characters. The exception is `<unk>`,
-    which corpora such as WikiText use to mean just what the tokenizer means by it.
+    Sentinels, and tokens that have a role such as EOS, are tokenized as ordinary characters where the text spells them
+    out. Tokens that the user has added keep their ids, and so does `<unk>`, which corpora such as WikiText use to mean
+    just what the tokenizer means by it.
     """
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
@@ -42,7 +49,11 @@ class DocumentEncoder:
         self.eos_id = tokenizer.eos_token_id
         self.unk_id = tokenizer.unk_token_id
         vocab = tokenizer.get_vocab()
-        reserved = special_token_ids(tokenizer) - {self.unk_id}
+        roles = {
+            str(getattr(tokenizer, name)) for name in tokenizer.SPECIAL_TOKENS_ATTRIBUTES if getattr(tokenizer, name)
+        }
+        reserved = {index for piece, index in vocab.items() if piece in roles or _SENTINEL.fullmatch(piece)}
+        reserved -= {self.unk_id}
 
         # Maps the ids of the private backend to the tokenizer's own. Should a backend still come up with a reserved
         # id, it ends here as unknown.
@@ -52,15 +63,20 @@ class DocumentEncoder:
 
         self.backend: Any = None
         self.python_tokenizer: Any = None
-        self.unk_bytes = str(tokenizer.unk_token).encode()
+        # Only the Rust backend finds added tokens by itself.
+        self.added = {
+            str(token): index for index, token in tokenizer.added_tokens_decoder.items() if index not in reserved
+        }
+        names = sorted(self.added, key=len, reverse=True)
+        self.added_pattern = re.compile(f"({'|'.join(map(re.escape, names)) or '(?!)'})")
+        self.byte_ids = np.empty(0, dtype=np.int32)
         if hasattr(tokenizer, "backend_tokenizer"):
             self.backend = _without_tokens(tokenizer.backend_tokenizer, reserved)
             # The added tokens that are left have moved up into the ids of those removed.
             for index, token in self.backend.get_added_tokens_decoder().items():
                 self.id_map[index] = vocab[token.content]
         elif is_byte_tokenizer(tokenizer):
-            # UTF-8 never uses the byte 0xFF, so it can stand in for `<unk>`.
-            self.id_map = np.array([vocab[chr(byte)] for byte in range(255)] + [self.unk_id], dtype=np.int32)
+            self.byte_ids = np.array([vocab[chr(byte)] for byte in range(256)], dtype=np.int32)
         else:
             self.python_tokenizer = tokenizer
 
@@ -73,10 +89,17 @@ class DocumentEncoder:
     def _encode(self, documents: list[str]) -> Sequence[Sequence[int]]:
         if self.backend is not None:
             return [row.ids for row in self.backend.encode_batch_fast(documents, add_special_tokens=False)]
-        if self.python_tokenizer is not None:
-            options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
-            return [self.python_tokenizer.encode(document, **options) for document in documents]
-        return [document.encode().replace(self.unk_bytes, b"\xff") for document in documents]
+        rows: list[list[int]] = []
+        for document in documents:
+            rows.append([])
+            for index, part in enumerate(self.added_pattern.split(document)):
+                rows[-1] += [self.added[part]] if index % 2 else self._encode_plain(part)
+        return rows
+
+    def _encode_plain(self, text: str) -> list[int]:
+        if self.python_tokenizer is None:
+            return self.byte_ids[np.frombuffer(text.encode(), dtype=np.uint8)].tolist()
+        return self.python_tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
 
 
 def _without_tokens(backend: Any, reserved: set[int]) -> Any:

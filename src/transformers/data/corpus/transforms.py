@@ -5,7 +5,7 @@ from typing import Any
 
 from .arguments import CorpusArguments
 from .documents import to_documents
-from .splits import Split, is_stream
+from .sources import Split, is_stream
 
 
 Transform = Callable[[str], str]

@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 
+from ...data.corpus.tokenizing import keeps_layout
 from ...data.denoising.collator_t5 import BYT5_SENTINEL_IDS, DataCollatorForT5MLM
 
 
 BLANK = "\0"
+_SHOWN_LINES = 6
 
 
 def _split(ids: list[int], collator: DataCollatorForT5MLM) -> list[str]:
@@ -22,7 +24,16 @@ def _split(ids: list[int], collator: DataCollatorForT5MLM) -> list[str]:
         elif token != collator.tokenizer.pad_token_id:
             parts[-1].append(token)
     eos = collator.tokenizer.eos_token
-    return [str(collator.tokenizer.decode(part)).removesuffix(eos).replace(eos, " ").strip() for part in parts]
+    texts = [str(collator.tokenizer.decode(part)).removesuffix(eos).replace(eos, " ") for part in parts]
+    return texts if keeps_layout(collator.tokenizer) else [text.strip() for text in texts]
+
+
+def _first_lines(kept: list[str], blanks: list[str]) -> str:
+    """For text with a layout. A line break inside a blank is spelled out, so that the blank stays on its line."""
+    spelled = [blank.replace("\n", "\\n") for blank in blanks]
+    lines = "".join(part + blank for part, blank in zip(kept, [*spelled, ""])).split("\n")
+    first = max(kept[0].count("\n") - 1, 0)
+    return "\n  ".join([*lines[first : first + _SHOWN_LINES], ""])
 
 
 def _first_sentence(kept: list[str], blanks: list[str]) -> str:
@@ -40,17 +51,19 @@ def guess_blanks(model: Any, collator: DataCollatorForT5MLM, parts: Sequence[str
     tokenizer, sentinels, blanks = collator.tokenizer, list(collator.sentinel_ids or ()), len(parts) - 1
     if blanks > len(sentinels):
         raise ValueError(f"The text has {blanks} blanks, and the tokenizer has sentinels for {len(sentinels)}.")
+    is_exact = keeps_layout(tokenizer)
+    # A word's token starts with the space before it, so that space is part of what a blank hides.
+    hides_space = [
+        is_exact and collator.sentinel_ids != BYT5_SENTINEL_IDS and part.endswith(" ") for part in parts[:-1]
+    ]
     ids: list[int] = []
-    for part, end in zip(parts, [*sentinels[:blanks], tokenizer.eos_token_id]):
-        ids += [
-            *tokenizer.encode(
-                part if collator.sentinel_ids == BYT5_SENTINEL_IDS else part.strip(), add_special_tokens=False
-            ),
-            end,
-        ]
+    for part, end, is_cut in zip(parts, [*sentinels[:blanks], tokenizer.eos_token_id], [*hides_space, False]):
+        text = part[:-1] if is_cut else part if is_exact else part.strip()
+        ids += [*tokenizer.encode(text, add_special_tokens=False), end]
     inputs = torch.tensor([ids], device=model.device)
     generated = model.generate(input_ids=inputs, max_new_tokens=max_new_tokens, do_sample=False)
-    return (_split(generated[0].tolist(), collator)[1:] + [""] * blanks)[:blanks]
+    guesses = _split(generated[0].tolist(), collator)[1:] + [""] * blanks
+    return [guess.removeprefix(" ") if is_cut else guess for guess, is_cut in zip(guesses, hides_space)]
 
 
 def fill_blanks(model: Any, collator: DataCollatorForT5MLM, rows: Sequence[Any], count: int = 4) -> list[str]:
@@ -58,8 +71,8 @@ def fill_blanks(model: Any, collator: DataCollatorForT5MLM, rows: Sequence[Any],
     Corrupts `count` evenly spaced `rows` of raw token ids, and lets `model` fill the blanks.
 
     Returns:
-        `list[str]`: For each row, its first whole sentence with a blank, or all of it if it has no such sentence. A
-        blank reads `[the model's text | the hidden text]`.
+        `list[str]`: For each row, its first whole sentence with a blank, or all of it if it has no such sentence, or a
+        few lines if it has line breaks. A blank reads `[the model's text | the hidden text]`.
     """
     shown = []
     for index in range(0, len(rows), max(len(rows) // count, 1))[:count]:
@@ -67,7 +80,10 @@ def fill_blanks(model: Any, collator: DataCollatorForT5MLM, rows: Sequence[Any],
         inputs, labels = batch["input_ids"], batch["labels"]
         generated = model.generate(input_ids=inputs.to(model.device), max_new_tokens=labels.shape[1], do_sample=False)
         answers, guesses = (_split(ids[0].tolist(), collator)[1:] for ids in (labels, generated))
-        guesses += [""] * len(answers)
-        blanks = [f"[{guess} | {answer}]" for guess, answer in zip(guesses, answers)]
-        shown.append(_first_sentence(_split(inputs[0].tolist(), collator), blanks))
+        pairs, kept = list(zip(guesses + [""] * len(answers), answers)), _split(inputs[0].tolist(), collator)
+        if any("\n" in part for part in kept):
+            shown.append(_first_lines(kept, [f"[{guess} | {answer}]" for guess, answer in pairs]))
+        else:
+            blanks = [f"[{guess.strip()} | {answer.strip()}]" for guess, answer in pairs]
+            shown.append(_first_sentence([part.strip() for part in kept], blanks))
     return shown

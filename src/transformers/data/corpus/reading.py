@@ -1,0 +1,217 @@
+"""Open a corpus file as text, whatever its compression and encoding."""
+
+import bz2
+import codecs
+import gzip
+import io
+import lzma
+import os
+import re
+import sys
+import zipfile
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from importlib import import_module
+from pathlib import PurePath
+from typing import IO, Any, NoReturn
+
+from .documents import MAX_RECORD_CHARACTERS
+
+
+FORMATS = {
+    **dict.fromkeys((".txt", ".text", ".md", ".raw", ".tokens"), "text"),
+    **dict.fromkeys((".json", ".jsonl", ".ndjson"), "json"),
+    **dict.fromkeys((".parquet", ".pq"), "parquet"),
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".arrow": "arrow",
+}
+_COMPRESSIONS = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd", ".lz4")
+# UTF-32 comes first, since its little-endian mark starts with UTF-16's.
+_BYTE_ORDER_MARKS = (
+    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
+    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
+    ((codecs.BOM_UTF8,), "utf-8"),
+)
+
+
+@dataclass
+class Reading:
+    """What has been `skipped` in reading something, by kind, and a function that says what share of it is read."""
+
+    skipped: Counter[str] = field(default_factory=Counter)
+    progress: Callable[[], float] = lambda: 1.0
+
+
+@dataclass(frozen=True)
+class CorpusFile:
+    """A file on disk, or with `member` a file inside a zip archive. The other fields are [`CorpusArguments`]' own."""
+
+    path: str
+    member: str | None = None
+    encoding: str = "utf-8"
+    file_format: str | None = None
+    header_row: int | None = None
+    quoted_cells: bool | None = None
+
+    def __str__(self) -> str:
+        return self.path if self.member is None else f"{self.member} in {self.path}"
+
+    @property
+    def name(self) -> PurePath:
+        """In lower case, and without the number of a part, as in `a.jsonl.1`."""
+        return PurePath(re.sub(r"(?<=[^/])\.\d+$", "", (self.member or self.path).lower()))
+
+    @property
+    def is_compressed(self) -> bool:
+        return self.member is not None or self.name.suffix in _COMPRESSIONS
+
+    @property
+    def suffix(self) -> str:
+        """The suffix that tells the format: `.json` for `C4.JSON.gz`."""
+        return CorpusFile(self.name.stem).name.suffix if self.name.suffix in _COMPRESSIONS else self.name.suffix
+
+    @property
+    def kind(self) -> str:
+        return self.file_format or FORMATS.get(self.suffix, "text")
+
+    @contextmanager
+    def open(self, reading: Reading | None = None) -> Iterator[IO[bytes]]:
+        import pyarrow as pa
+
+        zstd = import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
+        damage = (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError, zipfile.BadZipFile, pa.ArrowInvalid)
+        try:
+            with ExitStack() as stack:
+                raw = stack.enter_context(open(self.path, "rb"))
+                stream: Any = raw if self.member is None else zipfile.ZipFile(raw).open(self.member)
+                if reading is not None:
+                    start, size = raw.tell(), self.size
+                    reading.progress = lambda: (raw.tell() - start) / size
+                if self.name.suffix in (".zst", ".zstd"):
+                    stream = zstd.open(stream, options={zstd.DecompressionParameter.window_log_max: 31})
+                elif self.name.suffix == ".lz4":
+                    stream = io.BufferedReader(pa.CompressedInputStream(stream, "lz4"))
+                elif self.name.suffix in _COMPRESSIONS:
+                    stream = {".bz2": bz2, ".xz": lzma}.get(self.name.suffix, gzip).open(stream)
+                yield stack.enter_context(stream)
+        except (PermissionError, FileNotFoundError):
+            raise
+        except damage as error:
+            raise ValueError(
+                f"Cannot read {self}: {error}. It is damaged, cut short or not what its name says. Fetch it again, "
+                "or correct its suffix."
+            ) from error
+
+    @property
+    def size(self) -> int:
+        """The bytes that it takes on disk."""
+        if self.member is None:
+            return os.path.getsize(self.path)
+        with zipfile.ZipFile(self.path) as archive:
+            return archive.getinfo(self.member).compress_size
+
+    def with_encoding(self, fallback: str | None) -> "CorpusFile":
+        """This file with the encoding that its byte-order mark declares, or else `fallback`, or else UTF-8."""
+        with self.open() as stream:
+            head = stream.read(4096)
+        declared = [encoding for marks, encoding in _BYTE_ORDER_MARKS if head.startswith(marks)]
+        encoding = codecs.lookup(declared[0] if declared else fallback or "utf-8").name
+        if encoding in ("utf-16", "utf-32") and not declared:
+            raise ValueError(f"{self} has no byte-order mark. Pass --encoding {encoding}-le or {encoding}-be.")
+        # Scraped text has a stray NUL now and then. UTF-16 has one beside every space.
+        if head.decode(encoding, errors="ignore").count("\0") > len(head) / 100:
+            raise ValueError(
+                f"{self} starts with many NUL bytes, so it is not {encoding} text. If it is UTF-16, pass --encoding "
+                "utf-16-le or utf-16-be. If it is compressed or Parquet, give it the matching suffix."
+            )
+        return replace(self, encoding=encoding)
+
+
+class TextReader:
+    """Reads decoded text with `\\n` line ends, and keeps count of the lines so that errors can name their place."""
+
+    def __init__(self, file: CorpusFile, stream: IO[bytes], offset: int = 0, reading: Reading | None = None) -> None:
+        self.file, self.offset, self.lines_read = file, offset, 0
+        self.skipped = (reading or Reading()).skipped
+        self._text = io.TextIOWrapper(stream, "utf-8-sig" if file.encoding == "utf-8" else file.encoding)
+
+    def read(self, size: int) -> str:
+        """Line by line, so that an error has its place."""
+        text = io.StringIO()
+        while size > 0 and (line := self.readline(size)):
+            size -= text.write(line)
+        return text.getvalue()
+
+    def readline(self, size: int) -> str:
+        try:
+            text = self._text.readline(size)
+        except UnicodeDecodeError as error:
+            before = error.object[: error.start].decode(self.file.encoding, errors="ignore")
+            self.fail(
+                self.lines_read + before.count("\n") + 1,
+                f"the bytes after {before.rpartition(chr(10))[2][-30:]!r} are not valid {self.file.encoding}. Save "
+                "the file as UTF-8, or name its encoding, as in --encoding cp1252.",
+            )
+        self.lines_read += text.endswith("\n")
+        return text
+
+    def records(self) -> Iterator[str]:
+        """Lines that have to be parsed whole. Files that were joined end to end may have a byte-order mark in any."""
+        while text := self.readline(MAX_RECORD_CHARACTERS + 1):
+            if len(text) > MAX_RECORD_CHARACTERS:
+                limit = f"the limit of {MAX_RECORD_CHARACTERS:,} characters"
+                self.fail(self.lines_read + 1, f"this is longer than {limit}. Split it, or save it as a .txt file.")
+            yield text.lstrip("\ufeff")
+
+    def fail(self, line: int, problem: str) -> NoReturn:
+        """Raise an error about `line`, which counts from 1 at the place where this reader started."""
+        if self.offset:
+            with self.file.open() as stream:
+                for start in range(0, self.offset, 2**20):
+                    line += stream.read(min(2**20, self.offset - start)).count(b"\n")
+        raise ValueError(f"{self.file}, line {line}: {problem}") from None
+
+
+class _Window(io.RawIOBase):
+    """The next `size` bytes of `stream`."""
+
+    def __init__(self, stream: IO[bytes], size: int) -> None:
+        self.stream = stream
+        self.remaining = size
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self.stream.read(min(len(buffer), self.remaining))
+        buffer[: len(data)] = data
+        self.remaining -= len(data)
+        return len(data)
+
+
+def _next_line_start(stream: IO[bytes], offset: int, give_up_at: float = float("inf")) -> int:
+    if offset > 0:
+        stream.seek(offset - 1)
+        while (part := stream.readline(2**16)) and not part.endswith(b"\n") and stream.tell() < give_up_at:
+            pass
+        return stream.tell()
+    return 0
+
+
+@contextmanager
+def open_text(
+    file: CorpusFile, span: tuple[int, int] | None = None, reading: Reading | None = None
+) -> Iterator[TextReader]:
+    """Open all of `file`, or just the lines whose first byte lies in the half-open range `span`."""
+    with file.open(reading if span is None else None) as stream:
+        if span is None:
+            yield TextReader(file, stream, reading=reading)
+        else:
+            start = _next_line_start(stream, span[0], give_up_at=span[1])
+            end = _next_line_start(stream, span[1]) if start < span[1] else start
+            stream.seek(start)
+            yield TextReader(file, io.BufferedReader(_Window(stream, end - start)), start, reading)
