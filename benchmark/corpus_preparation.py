@@ -1,5 +1,5 @@
 """
-Time and memory of preparing and of streaming a corpus, beside the bare tokenizer on the same text.
+Time and memory of preparing and of streaming a corpus, beside `datasets.map` and the bare tokenizer on the same text.
 
     python benchmark/corpus_preparation.py wikitext-2/test.txt wikitext-2/valid.txt
 
@@ -9,13 +9,14 @@ The corpora are made by drawing lines from the given files. Each figure comes fr
 import argparse
 import json
 import random
-import resource
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 
+import psutil
 from common import hardware
 
 
@@ -23,7 +24,7 @@ LENGTH = 568
 BATCH = 1000
 TASKS = {
     "backend": "Rust `encode_batch_fast` alone",
-    "tokenizer": "`tokenizer(batch)` alone",
+    "map": "`load_dataset` and `map` with the tokenizer",
     "prepare": "Read, tokenize, pack and cache",
     "stream": "Stream one epoch",
     "one-line": "Stream one epoch, no line breaks",
@@ -37,19 +38,32 @@ def write_corpus(lines: list[str], path: Path, megabytes: float, separator: str)
             file.write((rng.choice(lines) + separator).encode())
 
 
+def watch_memory(peaks: list[int]) -> None:
+    """Cache files that are mapped do not count, since the system takes their pages back when it needs them."""
+    while True:
+        memory = psutil.Process().memory_info()
+        peaks[0] = max(peaks[0], memory.rss - getattr(memory, "shared", 0))
+        time.sleep(0.05)
+
+
 def measure(task: str, path: Path, tokenizer_name: str) -> dict[str, float]:
+    from datasets import load_dataset
+
     from transformers import AutoTokenizer, CorpusArguments, load_text_corpus, pack_corpus
 
-    tokenizer = AutoTokenizer.from_pretrained(tokenizer_name)
-    if task in ("backend", "tokenizer"):
-        # The baselines get their text in memory, and keep nothing.
+    tokenizer, peaks = AutoTokenizer.from_pretrained(tokenizer_name), [0]
+    threading.Thread(target=watch_memory, args=[peaks], daemon=True).start()
+    if task == "backend":
+        # It gets its text in memory, and keeps nothing.
         lines = path.read_text(encoding="utf-8").splitlines()
         start = time.perf_counter()
         for index in range(0, len(lines), BATCH):
-            if task == "backend":
-                tokenizer.backend_tokenizer.encode_batch_fast(lines[index : index + BATCH])
-            else:
-                tokenizer(lines[index : index + BATCH], return_attention_mask=False, verbose=False)
+            tokenizer.backend_tokenizer.encode_batch_fast(lines[index : index + BATCH])
+    elif task == "map":
+        start = time.perf_counter()
+        texts = load_dataset("text", data_files=str(path), cache_dir=str(path.parent), split="train")
+        options = {"return_attention_mask": False, "verbose": False}
+        texts.map(lambda rows: tokenizer(rows["text"], **options), batched=True, remove_columns=["text"])
     else:
         start = time.perf_counter()
         streaming = task != "prepare"
@@ -58,8 +72,7 @@ def measure(task: str, path: Path, tokenizer_name: str) -> dict[str, float]:
         if streaming:
             for _ in packed.train:
                 pass
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return {"seconds": time.perf_counter() - start, "peak_megabytes": peak / 1e6}
+    return {"seconds": time.perf_counter() - start, "peak_megabytes": peaks[0] / 1e6}
 
 
 def main() -> None:

@@ -43,7 +43,7 @@ def main() -> None:
     args = parser.parse_args()
     corpora = {
         "wikitext": {"train_file": args.train_file, "validation_file": args.validation_file},
-        "python": {"validation_split_percentage": 20},
+        "python": {"validation_split_percentage": 20, "hold_out": "head"},
     }
 
     def locate(name: str) -> str:

@@ -179,9 +179,9 @@ class TransformTest(PretrainCase):
     def test_it_gives_the_run_of_text_that_was_transformed_beforehand(self):
         self.write_module("loud", "def shout(text):\n    return text.upper()\n")
         Path("loud.txt").write_text("\n".join(make_texts()).upper(), encoding="utf-8")
-        expected = self.train(train_file="loud.txt", output_dir="beforehand")
+        expected = self.train(train_file="loud.txt", output_dir="beforehand", hold_out="head")
         for transform in (str.upper, "loud:shout"):
-            run = self.train(transform=transform)
+            run = self.train(transform=transform, hold_out="head")
             self.assertEqual(weights(run.output_dir), weights("beforehand"))
             self.assertEqual(run.metrics["eval_loss"], expected.metrics["eval_loss"])
             self.assertEqual(run.tokenizer.get_vocab(), expected.tokenizer.get_vocab())

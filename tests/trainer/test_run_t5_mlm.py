@@ -101,9 +101,9 @@ class RunT5MLMTest(TestCasePlus):
         self.assertEqual(Path("t5-mlm/model.safetensors").read_bytes(), weights)
 
     def test_the_default_recipe_learns_to_use_its_input(self):
-        self.run_example(
-            f"{SMALL} {QUICK} --train_file data/train.txt --max_steps 200 --per_device_train_batch_size 8"
-        )
+        write_text(self.folder / "data/valid.txt", 5, seed=1)
+        files = "--train_file data/train.txt --validation_file data/valid.txt"
+        self.run_example(f"{SMALL} {QUICK} {files} --max_steps 200 --per_device_train_batch_size 8")
         self.assertGreater(read("t5-mlm/eval_results.json")["eval_context_gain"], 0.5)
 
     def test_the_flax_command_line_means_the_same(self):
@@ -186,7 +186,9 @@ class RunT5MLMTest(TestCasePlus):
 
     @require_torch_gpu
     def test_a_gpu_trains_in_bf16(self):
-        self.run_example(f"{SMALL} {QUICK.replace('--use_cpu', '')} --train_file data/train.txt --max_steps 300")
+        write_text(self.folder / "data/valid.txt", 5, seed=1)
+        files = "--train_file data/train.txt --validation_file data/valid.txt"
+        self.run_example(f"{SMALL} {QUICK.replace('--use_cpu', '')} {files} --max_steps 300")
         self.assertEqual(self.trainer.args.bf16, torch.cuda.is_bf16_supported(including_emulation=False))
         self.assertGreater(read("t5-mlm/eval_results.json")["eval_context_gain"], 0.5)
 

@@ -67,7 +67,7 @@ class HoldOut:
 
 
 def _batch_size(texts: Any) -> int:
-    return int(2**22 * len(texts.data) / max(texts.data.nbytes, 1)) + 1
+    return int(2**20 * len(texts.data) / max(texts.data.nbytes, 1)) + 1
 
 
 def _parts(texts: Any) -> Any:
