@@ -77,7 +77,7 @@ def arm(operation, is_kill):
 
     cut_short(torch, "save", 1)
     cut_short(modeling_utils, "safe_save_file", 1)
-    cut_short(transformers.T5Tokenizer, "save_pretrained", 1)
+    cut_short(transformers.TokenizersBackend, "save_pretrained", 1)
     sys.addaudithook(on_event)
     return fired
 

@@ -37,6 +37,10 @@ class HoldOutTest(CorpusTestCase):
             )
             self.assertEqual(len(corpus.validation), 1 if percentage < 1 else count - 1)
 
+    def test_a_small_table_gives_just_its_percentage(self):
+        corpus = self.load(train_file=self.write("a.txt", [f"This is note number {n}." for n in range(500)]))
+        self.assertEqual(len(corpus.validation), 25)
+
     def test_sources_of_one_document_each(self):
         corpus = self.load(train_file=[self.write(f"{name}.txt", name) for name in "abc"])
         self.assertEqual((len(corpus.train), len(corpus.validation)), (2, 1))

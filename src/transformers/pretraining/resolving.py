@@ -65,7 +65,7 @@ def _inherited(flags: Flags, request: Request) -> Flags:
     ):
         warn(f"{origin} was pretrained under the transform {transform}. If this text needs it too, pass it again.")
     names = set(vars(ObjectiveArguments()))
-    names |= set() if flags.keys() & {"source_weights", "sampling_alpha"} else {"hold_out"}
+    names |= set() if flags.keys() & {"source_weights", "sampling_alpha", "validation_file"} else {"hold_out"}
     return {name: value for name, value in record.plan.items() if name in names - flags.keys()}
 
 

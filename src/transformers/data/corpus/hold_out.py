@@ -29,13 +29,17 @@ class HoldOut:
 
     @classmethod
     def fitting(cls, sources: list[Split], percentage: float) -> "HoldOut":
-        """A rule that gives each small table its share of validation documents, and leaves it one to train on."""
+        """A rule that takes just its share of each small table's different documents, and leaves it one to train on."""
         small = [texts for texts in sources if not is_stream(texts) and 0 < len(texts) < _SMALL]
         groups = [np.unique(np.concatenate([_hashes(part) for part in _parts(texts)])) for texts in small]
         if len(small) == len(sources) and all(len(hashes) == 1 for hashes in groups):
             groups = [np.unique(np.concatenate(groups))]
-        added = [each for hashes in groups for each in hashes[: _count(len(hashes), percentage)].tolist()]
-        return cls(percentage, tuple(added), tuple(int(hashes[-1]) for hashes in groups))
+        added, spared = [], []
+        for hashes in groups:
+            lowest, rest = np.split(hashes, [_count(len(hashes), percentage)])
+            added += lowest.tolist()
+            spared += [*rest[rest < percentage / 100 * 2**32].tolist(), int(rest[-1])]
+        return cls(percentage, tuple(added), tuple(spared))
 
     def split(self, texts: Split, args: CorpusArguments) -> tuple[Split, Split]:
         """The documents to train on, and those held out, in an order whose start comes from all through `texts`."""

@@ -192,7 +192,7 @@ class CorpusPacker:
             limit = DEFAULT_STREAMED_EVAL_SAMPLES
         tables: dict[str, Any] = {}
         counts = PackingCounts(0, 0, 0, False)
-        if len(sources) > 1 and self.corpus.args.hold_out != "head":
+        if len(sources) > 1 and (self.corpus.args.hold_out != "head" or self.mixture.is_mixture):
             limits: list[Any] = apportion([1 / len(sources)] * len(sources), limit) if limit else [None] * len(sources)
             for source, most in zip(sources, limits):
                 if most != 0:
