@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from itertools import count
 from typing import Any
 
-import datasets
 import numpy as np
 from torch.utils.data import IterableDataset, get_worker_info
 
@@ -50,9 +49,7 @@ def mixed_passages(sources: list[tuple[Source, SourceShare]], length: int, args:
         passages = passages_a_byte * source.text_bytes
         streams.append(shuffle_stream(_as_passages(source.texts, length), args, seed, each.share, passages))
         weights.append(each.share * passages / max(each.tokens, 1))
-    return mix_streams(
-        streams, weights, datasets.Features({"documents": datasets.List(datasets.Value("string"))}), seed
-    )
+    return mix_streams(streams, weights, seed)
 
 
 class TransformedStream(IterableDataset):

@@ -72,14 +72,17 @@ def mix_tables(tables: list["datasets.Dataset"], shares: list[float], limit: int
 
 
 def mix_streams(
-    streams: list["datasets.IterableDataset"], weights: list[float], features: "datasets.Features", seed: int
+    streams: list["datasets.IterableDataset"], weights: list[float], seed: int
 ) -> "datasets.IterableDataset":
     """Draws each row's source at random. A source that runs out starts again, until all have run out."""
+    # Without features, `datasets` would fill each shuffle buffer once more to infer them. With them, it would convert
+    # each id of each row, which takes four times as long as tokenizing.
     for stream in streams:
-        # Otherwise `datasets` would fill each shuffle buffer once more, only to look at a row.
-        stream.info.features = features
+        stream.info.features = datasets.Features()
     probabilities = [weight / sum(weights) for weight in weights]
-    return datasets.interleave_datasets(streams, probabilities, seed, stopping_strategy="all_exhausted")
+    mixed = datasets.interleave_datasets(streams, probabilities, seed, stopping_strategy="all_exhausted")
+    mixed.info.features = None
+    return mixed
 
 
 def sample_corpus(corpus: TextCorpus, max_characters: int, min_characters: int = 0) -> list[str]:

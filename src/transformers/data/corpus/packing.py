@@ -182,8 +182,7 @@ class CorpusPacker:
         for source, each, limit in used:
             rows = pack_stream(source.texts, self.encoder, self.length, limit, source.name)
             streams.append(shuffle_stream(rows, self.args, self.seed, each.share, each.tokens / self.length))
-        features = datasets.Features({"input_ids": datasets.List(datasets.Value("int32"))})
-        return mix_streams(streams, [each.share for _, each, _ in used], features, self.seed).with_format("numpy")
+        return mix_streams(streams, [each.share for _, each, _ in used], self.seed)
 
     def validation(self) -> Any:
         """Each source has rows of its own, and an equal part of any limit."""
