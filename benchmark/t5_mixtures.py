@@ -9,6 +9,7 @@ Runs that are already in the output folder are not repeated, and an interrupted 
 
 import argparse
 import contextlib
+import re
 import sys
 import sysconfig
 from pathlib import Path
@@ -17,17 +18,12 @@ from typing import Any
 import pyarrow.parquet as pq
 from common import hardware
 
-from transformers import pretrain
-from transformers.pretraining.fill import fill
+from transformers import CorpusArguments, DataCollatorForT5MLM, load_text_corpus, pack_corpus, pretrain
 
 
+RAW_LENGTH = 70
 LANGUAGES = ("en", "de", "hu")
 FLAGS: dict[str, Any] = {"max_steps": 2000, "per_device_train_batch_size": 16, "disable_tqdm": True, "eval_steps": 500}
-BLANKS = (
-    "class Stack:\n    def __init__(self, items):<extra_id_0>items = items\n",
-    "def first(items):\n    if not items:<extra_id_0> None\n    return items[0]\n",
-    "try:\n    import zlib\nexcept ImportError:<extra_id_0>lib = None\n",
-)
 
 
 def compare_languages(novels: Path, output: Path) -> None:
@@ -59,8 +55,24 @@ def learn_code(output: Path) -> None:
     print(
         f"Code: {run.metrics['eval_bits_per_byte']:.3f} bits per byte, context gain {run.metrics['eval_context_gain']:.2f}"
     )
-    for text in BLANKS:
-        print(fill(run.output_dir, text))
+    args = CorpusArguments(train_file=code["train_file"], document="file", max_train_samples=1, max_eval_samples=500)
+    show_indentation(run, pack_corpus(load_text_corpus(args), run.tokenizer, RAW_LENGTH, args).validation)
+
+
+def show_indentation(run: Any, rows: Any) -> None:
+    """Of the held-out blanks that hide an indented line's start, those whose guess has that indentation."""
+    collator, hidden, kept = DataCollatorForT5MLM(run.tokenizer, seed=0), 0, []
+    batch = collator(list(rows))
+    generated = run.model.generate(batch["input_ids"], max_new_tokens=batch["labels"].shape[1], do_sample=False)
+    for ids in zip(batch["input_ids"], generated, batch["labels"]):
+        text, guesses, answers = (re.split(r"<extra_id_\d+>|</s>", run.tokenizer.decode(each)) for each in ids)
+        for before, guess, answer, after in zip(text, guesses[1:] + [""] * len(answers), answers[1:], text[1:]):
+            if indentation := re.findall(r"\n +", answer):
+                hidden += 1
+                if re.findall(r"\n +", guess) == indentation:
+                    kept.append(f"{before}[{guess}]{after}")
+    print(f"{len(kept)} of {hidden} blanks keep their indentation. Each with the model's guess:")
+    print(*kept, sep="\n---\n")
 
 
 def main() -> None:
