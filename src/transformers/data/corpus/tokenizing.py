@@ -22,12 +22,6 @@ def special_token_ids(tokenizer: PreTrainedTokenizerBase) -> set[int]:
     return ids
 
 
-def keeps_layout(tokenizer: PreTrainedTokenizerBase) -> bool:
-    """Whether line breaks and runs of spaces come back from the ids."""
-    text = "a\n\tb  c"
-    return tokenizer.decode(tokenizer.encode(text, add_special_tokens=False)) == text
-
-
 def is_byte_tokenizer(tokenizer: PreTrainedTokenizerBase) -> bool:
     from ...models.byt5.tokenization_byt5 import ByT5Tokenizer
 

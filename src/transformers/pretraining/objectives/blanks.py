@@ -6,12 +6,17 @@ from typing import Any
 
 import torch
 
-from ...data.corpus.tokenizing import keeps_layout
 from ...data.denoising.collator_t5 import BYT5_SENTINEL_IDS, DataCollatorForT5MLM
 
 
 BLANK = "\0"
 _SHOWN_LINES = 6
+
+
+def _keeps_layout(tokenizer: Any) -> bool:
+    """Whether line breaks and runs of spaces come back from the ids."""
+    text = "a\n\tb  c"
+    return tokenizer.decode(tokenizer.encode(text, add_special_tokens=False)) == text
 
 
 def _split(ids: list[int], collator: DataCollatorForT5MLM) -> list[str]:
@@ -25,7 +30,7 @@ def _split(ids: list[int], collator: DataCollatorForT5MLM) -> list[str]:
             parts[-1].append(token)
     eos = collator.tokenizer.eos_token
     texts = [str(collator.tokenizer.decode(part)).removesuffix(eos).replace(eos, " ") for part in parts]
-    return texts if keeps_layout(collator.tokenizer) else [text.strip() for text in texts]
+    return texts if _keeps_layout(collator.tokenizer) else [text.strip() for text in texts]
 
 
 def _first_lines(kept: list[str], blanks: list[str]) -> str:
@@ -51,7 +56,7 @@ def guess_blanks(model: Any, collator: DataCollatorForT5MLM, parts: Sequence[str
     tokenizer, sentinels, blanks = collator.tokenizer, list(collator.sentinel_ids or ()), len(parts) - 1
     if blanks > len(sentinels):
         raise ValueError(f"The text has {blanks} blanks, and the tokenizer has sentinels for {len(sentinels)}.")
-    is_exact = keeps_layout(tokenizer)
+    is_exact = _keeps_layout(tokenizer)
     # A word's token starts with the space before it, so that space is part of what a blank hides.
     hides_space = [
         is_exact and collator.sentinel_ids != BYT5_SENTINEL_IDS and part.endswith(" ") for part in parts[:-1]
