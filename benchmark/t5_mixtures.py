@@ -19,11 +19,17 @@ import pyarrow.parquet as pq
 from common import hardware
 
 from transformers import CorpusArguments, DataCollatorForT5MLM, load_text_corpus, pack_corpus, pretrain
+from transformers.pretraining.fill import fill
 
 
 RAW_LENGTH = 70
 LANGUAGES = ("en", "de", "hu")
-FLAGS: dict[str, Any] = {"max_steps": 2000, "per_device_train_batch_size": 16, "disable_tqdm": True, "eval_steps": 500}
+FLAGS: dict[str, Any] = {"per_device_train_batch_size": 16, "disable_tqdm": True, "eval_steps": 500}
+BLANKS = (
+    "class Box:\n    def __init__(self, name, size):\n        self.name = name<extra_id_0>size = size\n",
+    "class Box:\n    def size(self):\n        return self._size\n\n    def name(self<extra_id_0> self._name\n",
+    "def check(value):\n    if value is None:<extra_id_0> ValueError(value)\n    return value\n",
+)
 
 
 def compare_languages(novels: Path, output: Path) -> None:
@@ -38,7 +44,12 @@ def compare_languages(novels: Path, output: Path) -> None:
     for alpha in (None, 0.3):
         with contextlib.redirect_stdout(sys.stderr):
             run = pretrain(
-                **FLAGS, **files, sampling_alpha=alpha, max_eval_samples=1500, output_dir=output / f"alpha-{alpha}"
+                **FLAGS,
+                **files,
+                max_steps=2000,
+                sampling_alpha=alpha,
+                max_eval_samples=1500,
+                output_dir=output / f"alpha-{alpha}",
             )
         bits = [f"{run.metrics[f'eval_{each}-valid_bits_per_byte']:.3f}" for each in LANGUAGES]
         print(f"| alpha {alpha} | {' | '.join(bits)} |", flush=True)
@@ -51,28 +62,26 @@ def learn_code(output: Path) -> None:
         "lossless_tokenizer": True,
     }
     with contextlib.redirect_stdout(sys.stderr):
-        run = pretrain(**FLAGS, **code, max_eval_samples=500, output_dir=output / "code")
+        run = pretrain(**FLAGS, **code, max_steps=5000, max_eval_samples=500, output_dir=output / "code")
     print(
         f"Code: {run.metrics['eval_bits_per_byte']:.3f} bits per byte, context gain {run.metrics['eval_context_gain']:.2f}"
     )
     args = CorpusArguments(train_file=code["train_file"], document="file", max_train_samples=1, max_eval_samples=500)
-    show_indentation(run, pack_corpus(load_text_corpus(args), run.tokenizer, RAW_LENGTH, args).validation)
+    count_indentation(run, pack_corpus(load_text_corpus(args), run.tokenizer, RAW_LENGTH, args).validation)
+    for text in BLANKS:
+        print(fill(run.output_dir, text))
 
 
-def show_indentation(run: Any, rows: Any) -> None:
-    """Of the held-out blanks that hide an indented line's start, those whose guess has that indentation."""
-    collator, hidden, kept = DataCollatorForT5MLM(run.tokenizer, seed=0), 0, []
-    batch = collator(list(rows))
+def count_indentation(run: Any, rows: Any) -> None:
+    """Of the held-out blanks that hide the start of an indented line, those whose guess has that indentation."""
+    batch, kept = DataCollatorForT5MLM(run.tokenizer, seed=0)(list(rows)), []
     generated = run.model.generate(batch["input_ids"], max_new_tokens=batch["labels"].shape[1], do_sample=False)
-    for ids in zip(batch["input_ids"], generated, batch["labels"]):
-        text, guesses, answers = (re.split(r"<extra_id_\d+>|</s>", run.tokenizer.decode(each)) for each in ids)
-        for before, guess, answer, after in zip(text, guesses[1:] + [""] * len(answers), answers[1:], text[1:]):
+    for ids in zip(generated, batch["labels"]):
+        guesses, answers = (re.split(r"<extra_id_\d+>", run.tokenizer.decode(each))[1:] for each in ids)
+        for guess, answer in zip(guesses + [""] * len(answers), answers):
             if indentation := re.findall(r"\n +", answer):
-                hidden += 1
-                if re.findall(r"\n +", guess) == indentation:
-                    kept.append(f"{before}[{guess}]{after}")
-    print(f"{len(kept)} of {hidden} blanks keep their indentation. Each with the model's guess:")
-    print(*kept, sep="\n---\n")
+                kept.append(re.findall(r"\n +", guess) == indentation)
+    print(f"{sum(kept)} of {len(kept)} held-out blanks get their indentation back")
 
 
 def main() -> None:
