@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 from unittest.mock import patch
 
@@ -72,6 +73,21 @@ class MixtureTest(PretrainCase):
         self.call(resume_from_checkpoint="out", sampling_alpha=0.5)
         self.assertEqual(self.steps, [3, 4, 5, 6])
         self.assertNotIn("source_weights", read("out/run_flags.json")["plan"])
+
+    @parameterized.expand([("packed", {}), ("streamed", STREAMED)])
+    def test_a_transform_may_drop_a_whole_source(self, _, extra):
+        run = self.train(**SOURCES, **extra, transform=lambda text: text if text.islower() else "")
+        self.assertEqual(("eval_corpus_loss" in run.metrics, "eval_upper_loss" in run.metrics), (True, False))
+
+    def test_a_record_that_names_no_hold_out_keeps_the_head(self):
+        self.train(**SOURCES, hold_out="head", output_dir="unbroken")
+        self.train(**SOURCES, hold_out="head", kill_at=3)
+        record = read("out/run_flags.json")
+        for flags in (record["flags"], record["plan"], record["command"], record["history"][0][1]):
+            del flags["hold_out"]
+        Path("out/run_flags.json").write_text(json.dumps(record), encoding="utf-8")
+        self.train(**SOURCES)
+        self.assertEqual((self.steps, weights("out")), ([3, 4, 5, 6], weights("unbroken")))
 
     def test_special_tokens_are_trained(self):
         Path("tagged.txt").write_text("\n".join(f"<de> {text}" for text in make_texts()), encoding="utf-8")

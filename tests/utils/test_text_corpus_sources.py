@@ -70,6 +70,11 @@ class SourcesTest(CorpusTestCase):
         files = [self.write(f"{index}.txt", DOCUMENTS[index]) for index in range(33)]
         self.assertEqual([len(source.texts) for source in self.load(train_file=files).sources("train")], [33])
 
+    def test_a_stream_has_the_same_shards_as_one_source_or_as_several(self):
+        files = [self.write("a.txt", DOCUMENTS), self.write("b.txt", "\n" * 9000)]
+        apart, together = (self.load(train_file=each, streaming=True).train for each in (files, self.folder))
+        self.assertEqual(texts_of(apart.shuffle(seed=0)), texts_of(together.shuffle(seed=0)))
+
     def test_a_source_without_text_of_its_own_can_have_no_share(self):
         path = self.write("a.txt", DOCUMENTS)
         with self.assertRaisesRegex(ValueError, "no text"):

@@ -111,8 +111,9 @@ class RunText:
         sources = self.corpus.sources(split)
         named = {each.name: each.texts for each in sources} if len(sources) > 1 else {"": getattr(self.corpus, split)}
         for name, texts in named.items():
-            if len(named) == 1 or sample_documents(texts, 1):
-                sample = self._sample(texts, _FIT_CHARACTERS)
+            sample = self._sample(texts, _FIT_CHARACTERS)
+            # One source among several may have no text, or none that the transform keeps.
+            if len(named) == 1 or sample_documents(sample, 1):
                 say(
                     measure_tokenizer_fit(tokenizer, sample, model_vocab_size, name=name or "the corpus").summary(name)
                 )

@@ -132,7 +132,8 @@ def load_text_corpus(
         )
     if empty and args.is_mixture:
         raise ValueError(f"The source {empty[0]} has no text that is its own alone, so it can have no share. Drop it.")
-    sources["train"] = [source for source in sources["train"] if source.name not in empty]
+    # A stream keeps even its blank shards, since their number decides the order of the others.
+    sources["train"] = [source for source in sources["train"] if source.name not in empty or args.streaming]
     if "validation" in sources:
         parts = {}
         if args.validation_split_percentage != DEFAULT_VALIDATION_PERCENTAGE:
