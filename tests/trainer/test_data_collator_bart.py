@@ -7,7 +7,15 @@ from datasets import Dataset
 from parameterized import parameterized
 
 from tests.trainer.bart_denoising_helper import SENTENCES, make_tokenizer
-from transformers import BertTokenizer, ByT5Tokenizer, DataCollatorForBartDenoisingLM, DataCollatorForSeq2Seq, logging
+from transformers import (
+    BertTokenizer,
+    ByT5Tokenizer,
+    DataCollatorForBartDenoisingLM,
+    DataCollatorForSeq2Seq,
+    T5Tokenizer,
+    logging,
+)
+from transformers.data.denoising.sentences import SentenceSplitter
 from transformers.testing_utils import CaptureLogger, TestCasePlus, require_tokenizers, require_torch
 
 
@@ -107,6 +115,30 @@ class SentenceShufflingTest(TestCasePlus):
         tokenizer = BertTokenizer(vocab={token: index for index, token in enumerate(tokens)})
         rows = make_collator(tokenizer, mask_ratio=0)(["a. b b."] * 40)["input_ids"]
         self.assertEqual(set(map(tuple, rows)), {(2, 6, 5, 7, 7, 5, 3), (2, 7, 7, 5, 6, 5, 3)})
+
+    @parameterized.expand(
+        [
+            (["»Komm her!«", " Er kam.", " „Gut.“", " Es kostet 3.50 Euro"],),
+            (["« Viens ! »", " Il vint"],),
+            (["「行こう。」", "彼は来た！", "３．５です"],),
+            (["他来了。", "“好吗？”", "好吗?", "好"],),
+            (["वह आया।", " ठीक है॥", " अब"],),
+            (["هل أتى؟", " وہ آیا۔", " نعم"],),
+            (["Τι κάνεις;", " Καλά.", " a; b"],),
+            (["Նա եկավ։", " ሰላም ነው።", " သူလာသည်။", " ខ្ញុំទៅ។", " x"],),
+            (["ฉันไปตลาด", " เขามาแล้ว"],),
+        ]
+    )
+    def test_other_languages_in_bytes_and_in_pieces(self, sentences):
+        text = "".join(sentences)
+        pieces = ["<pad>", "</s>", "<unk>", "▁", *sorted(set(text) - {" "})]
+        for tokenizer in (
+            make_tokenizer(),
+            ByT5Tokenizer(),
+            T5Tokenizer([(each, 0.0) for each in pieces], extra_ids=0),
+        ):
+            found = SentenceSplitter(tokenizer)(np.array(tokenizer.encode(text, add_special_tokens=False)))
+            self.assertEqual([tokenizer.decode(ids).strip() for ids in found], [each.strip() for each in sentences])
 
     def test_own_sentence_ends(self):
         orders = self.orders("Yes, it is! Yes", 40, sentence_end_ids=make_tokenizer().convert_tokens_to_ids([","]))

@@ -61,41 +61,50 @@ def train_t5_tokenizer(
         [`T5Tokenizer`], or a [`TokenizersBackend`] if `lossless`. Once it is saved, load either with [`AutoTokenizer`].
     """
     requires_backends(train_t5_tokenizer, ["sentencepiece", "protobuf", "tokenizers"])
-    if extra_ids < 0 or max_characters < 1:
-        raise ValueError(f"Expected extra_ids >= 0 and max_characters >= 1, not {extra_ids} and {max_characters}.")
-    _check_special_tokens(special_tokens, lossless)
+    if extra_ids < 0:
+        raise ValueError(f"Expected extra_ids >= 0, not {extra_ids}.")
+    check_vocabulary(vocab_size, extra_ids + len(_CONTROL_TOKENS), special_tokens, _SPELLED_OUT_SPECIAL, lossless)
+    documents = training_documents(texts, max_characters, _SPELLED_OUT_SPECIAL, special_tokens)
     last = [*special_tokens, *(f"<extra_id_{index}>" for index in reversed(range(extra_ids)))]
-    reserved = len(last) + len(_CONTROL_TOKENS) + (256 if lossless else 0)
+    tokenizer = (_train_lossless if lossless else _train_ordinary)(documents, vocab_size - len(last), last, extra_ids)
+    warn_if_short(tokenizer, vocab_size)
+    return tokenizer
+
+
+def check_vocabulary(vocab_size: int, fixed: int, tokens: Sequence[str], spelled_out: str, lossless: bool) -> None:
+    """Checks the user's special `tokens`, beside the model's: a `fixed` number, which the pattern `spelled_out` finds."""
+    for token in tokens:
+        if len(token) < 2 or token.split() != [token] or re.search(spelled_out, token) or tokens.count(token) > 1:
+            raise ValueError(
+                f"{token!r} cannot be a special token. Pass a list of different ones, such as <de>, that have several "
+                "characters and no space, and are not the model's own."
+            )
+        if lossless and not token.isascii():
+            raise ValueError(f"A lossless tokenizer could not decode the special token {token!r}. Spell it in ASCII.")
+    reserved = fixed + len(tokens) + (256 if lossless else 0)
     if vocab_size <= reserved:
         raise ValueError(
             f"A vocabulary of {vocab_size} leaves no room for text beside {reserved} ids for sentinels, special tokens"
             f"{' and bytes' if lossless else ''}. Raise `vocab_size`."
         )
-    spelled_out = re.compile("|".join([_SPELLED_OUT_SPECIAL, *map(re.escape, special_tokens)]))
-    documents = [spelled_out.sub(" ", document) for document in sample_documents(texts, max_characters)]
+
+
+def training_documents(
+    texts: Iterable[Any], max_characters: int, spelled_out: str, tokens: Sequence[str]
+) -> list[str]:
+    """A sample of `texts` without any special tokens, which would otherwise earn pieces."""
+    if max_characters < 1:
+        raise ValueError(f"Expected max_characters >= 1, not {max_characters}.")
+    special = re.compile("|".join([spelled_out, *map(re.escape, tokens)]))
+    documents = [special.sub(" ", document) for document in sample_documents(texts, max_characters)]
     if not any(map(str.strip, documents)):
         raise ValueError("There is no text to train a tokenizer on. Allow some 20 words for each piece wanted.")
+    return documents
 
-    tokenizer = (_train_lossless if lossless else _train_ordinary)(documents, vocab_size - len(last), last, extra_ids)
+
+def warn_if_short(tokenizer: "TokenizersBackend", vocab_size: int) -> None:
     if len(tokenizer) < vocab_size:
         logger.warning(f"The text only yields a vocabulary of {len(tokenizer):,}, not the {vocab_size:,} asked for.")
-    return tokenizer
-
-
-def _check_special_tokens(tokens: Sequence[str], lossless: bool) -> None:
-    for token in tokens:
-        if (
-            len(token) < 2
-            or token.split() != [token]
-            or re.search(_SPELLED_OUT_SPECIAL, token)
-            or tokens.count(token) > 1
-        ):
-            raise ValueError(
-                f"{token!r} cannot be a special token. Pass a list of different ones, such as <de>, that have several "
-                "characters and no space, and are not T5's own."
-            )
-        if lossless and not token.isascii():
-            raise ValueError(f"A lossless tokenizer could not decode the special token {token!r}. Spell it in ASCII.")
 
 
 def _in_order_of_use(last: list[str], extra_ids: int) -> list[str]:
@@ -103,10 +112,9 @@ def _in_order_of_use(last: list[str], extra_ids: int) -> list[str]:
     return [*reversed(last[own:]), *last[:own]]
 
 
-def _train_lossless(documents: list[str], pieces: int, last: list[str], extra_ids: int) -> "TokenizersBackend":
-    from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-
-    from ..tokenization_utils_tokenizers import TokenizersBackend
+def train_byte_level(documents: list[str], pieces: int, first: list[str]) -> Any:
+    """A `tokenizers.Tokenizer` of byte-level BPE `pieces`, of which the special tokens `first` come first."""
+    from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
     backend = Tokenizer(models.BPE())
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -116,11 +124,20 @@ def _train_lossless(documents: list[str], pieces: int, last: list[str], extra_id
     backend.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
         vocab_size=pieces,
-        special_tokens=list(_CONTROL_TOKENS.values()),
+        special_tokens=first,
         initial_alphabet=to_bytes.alphabet(),
         show_progress=False,
     )
     backend.train_from_iterator(dict.fromkeys(documents), trainer)
+    return backend
+
+
+def _train_lossless(documents: list[str], pieces: int, last: list[str], extra_ids: int) -> "TokenizersBackend":
+    from tokenizers import processors
+
+    from ..tokenization_utils_tokenizers import TokenizersBackend
+
+    backend = train_byte_level(documents, pieces, list(_CONTROL_TOKENS.values()))
     backend.add_special_tokens(last)
     backend.post_processor = processors.TemplateProcessing("$A </s>", "$A </s> $B </s>", [("</s>", 1)])
     return TokenizersBackend(

@@ -1,6 +1,6 @@
 """The flags of pretraining, beside those of [`CorpusArguments`] and [`TrainingArguments`]."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Literal
 
 
@@ -9,7 +9,7 @@ class ModelArguments:
     model_name_or_path: str | None = field(default=None, metadata={"help": "Continue pretraining these weights."})
     config_name: str | None = field(default=None, metadata={"help": "Start from random weights of this config."})
     model_type: str | None = field(
-        default=None, metadata={"help": "Without a config, use the default one of t5, mt5 or umt5, not a tiny T5."}
+        default=None, metadata={"help": "Without a config, use this type's default one, such as t5's or bart's."}
     )
     config_overrides: str | None = field(
         default=None, metadata={"help": "Changes to the config, such as `d_model=256,dropout_rate=0.0`."}
@@ -25,6 +25,9 @@ class ModelArguments:
     )
     cache_dir: str | None = field(default=None, metadata={"help": "Where to keep downloads and prepared text."})
     token: str | None = field(default=None, metadata={"help": "A Hub token, for private models and datasets."})
+    src_lang: str | None = field(
+        default=None, metadata={"help": "The text's language, for a tokenizer with codes such as mBART's de_DE."}
+    )
     lossless_tokenizer: bool = field(
         default=False, metadata={"help": "Train a tokenizer that gives back any text exactly, as code needs."}
     )
@@ -35,14 +38,34 @@ class ModelArguments:
 
 @dataclass
 class ObjectiveArguments:
+    objective: str | None = field(
+        default=None,
+        metadata={"help": "span, ul2, prefix_lm, bart, or your own as `module:Class`. By default the family's own."},
+    )
     max_seq_length: int = field(
         default=512,
         metadata={
-            "help": "Input tokens per example, after corruption: 512, a saved run's own, or 64 for the tiny T5."
+            "help": "Input tokens per example, after corruption: 512, a saved run's own, or 64 for a tiny model."
         },
     )
-    mlm_probability: float = field(default=0.15, metadata={"help": "The share of tokens to mask."})
-    mean_noise_span_length: float = field(default=3.0, metadata={"help": "The mean length of a masked span."})
+    mlm_probability: float | None = field(
+        default=None, metadata={"help": "The share of tokens to mask: 0.15 for span, and 0.3 for bart."}
+    )
+    mean_noise_span_length: float | None = field(
+        default=None, metadata={"help": "For span, the mean length of a masked span: 3."}
+    )
+    poisson_lambda: float | None = field(
+        default=None, metadata={"help": "For bart, the mean length of a masked span: 3."}
+    )
+    permute_sentence_ratio: float | None = field(
+        default=None, metadata={"help": "For bart, the share of a row's sentences to shuffle: 1."}
+    )
+    denoisers: list[str] | None = field(
+        default=None,
+        metadata={
+            "help": "For ul2, each as PREFIX,SPAN,DENSITY,WEIGHT, such as '[NLU],3,0.15,4' '[S2S],tail,0.25,1'."
+        },
+    )
 
 
 @dataclass
@@ -62,7 +85,7 @@ class RunArguments:
 
 @dataclass
 class FlaxArguments:
-    """The Flax script's spellings of flags that [`TrainingArguments`] has too."""
+    """The Flax scripts' spellings of flags that [`TrainingArguments`] has too, and those that have no effect."""
 
     evaluation_strategy: Literal["no", "steps", "epoch"] | None = field(
         default=None, metadata={"help": "Same as --eval_strategy."}
@@ -70,3 +93,17 @@ class FlaxArguments:
     dtype: Literal["float32", "bfloat16", "float16"] | None = field(
         default=None, metadata={"help": "The precision to compute in."}
     )
+    use_fast_tokenizer: bool = field(default=True, metadata={"help": "No effect: there is one kind of tokenizer."})
+    use_auth_token: bool = field(default=False, metadata={"help": "No effect: a saved login is always used."})
+    train_ref_file: str | None = field(default=None, metadata={"help": "No effect: nor did the Flax scripts read it."})
+    validation_ref_file: str | None = field(
+        default=None, metadata={"help": "No effect: nor did the Flax scripts read it."}
+    )
+
+
+# The Flax scripts' flags that do nothing, with the reason.
+IDLE_FLAGS = {
+    each.name: each.metadata["help"].removeprefix("No effect: ")
+    for each in fields(FlaxArguments)
+    if each.metadata["help"].startswith("No effect")
+}

@@ -9,7 +9,10 @@ from typing import Any
 import yaml
 
 from ..data.corpus.packing import PackedCorpus
+from .fitting import vocabulary_size
 from .flags import Flags, spell, without
+from .objectives.base import Objective
+from .objectives.catalog import OBJECTIVES, noise_defaults
 from .outputs import PLOT_NAME
 from .plan import Plan
 from .record import RunRecord
@@ -17,6 +20,7 @@ from .record import RunRecord
 
 # They belong to one person's machine or account.
 _PERSONAL = ("cache_dir", "push_to_hub", "hub_model_id", "hub_private_repo")
+_TAGS = {"span": "span-corruption", "prefix_lm": "prefix-lm", "bart": "denoising"}
 _RESULTS = {
     "loss": "Nats per label token",
     "cross_entropy": "The same, without what the model adds to its loss",
@@ -68,15 +72,16 @@ def write_card(
     plan: Plan,
     record: RunRecord,
     model: Any,
-    objective: str,
+    objective: Objective,
     corpus: str,
     metrics: dict[str, float],
     data: PackedCorpus,
 ) -> None:
     args, noise, class_name = plan.training, plan.objective, type(model).__name__
+    kind = noise.objective if noise.objective in OBJECTIVES else None
     header = {
         "library_name": "transformers",
-        "tags": [model.config.model_type, "pretraining", objective.replace(" ", "-")],
+        "tags": [model.config.model_type, "pretraining", *([_TAGS.get(kind, kind)] if kind else [])],
         "base_model": _on_the_hub(plan.model.model_name_or_path),
         "datasets": _on_the_hub(plan.corpus.dataset_name),
     }
@@ -85,11 +90,12 @@ def write_card(
     recipe = {name: value for name in ("optim", "optim_args") if (value := record.plan.get(name))}
     precision = "bf16" if args.bf16 else "fp16" if args.fp16 else "fp32"
     rows = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+    settings = {name: getattr(noise, name) for name in noise_defaults(kind)}
     facts = [
         f"Text: {_code(corpus)}" + (f", passed through {_code(transform)}" if transform else ""),
         *(f"Source: {_code(each.name)}, with {each.share:.1%} of the tokens" for each in data.shares),
-        f"Noise: {100 * noise.mlm_probability:g}% of the tokens hidden, in spans of {noise.mean_noise_span_length:g} on average",
-        f"Length: {record.step:,} steps of {rows:,} rows of {noise.max_seq_length:,} input tokens",
+        *([f"Noise: {_code(spell(settings))}"] if settings else []),
+        f"Length: {record.step:,} steps of {rows:,} rows of up to {noise.max_seq_length:,} input tokens",
         f"Optimizer: {_code(spell(recipe | {'learning_rate': args.learning_rate}))}",
         f"Hardware: {args.world_size} process(es) on {args.device.type}, in {precision}",
         "Software: " + ", ".join(f"{name} {version(name)}" for name in ("transformers", "torch", "datasets")),
@@ -101,9 +107,10 @@ def write_card(
         if f"{split}_{name}" in metrics
     ]
     results += [
-        f"| {_code(key)} | {metrics[key]:.4f} | The same, on that source alone |"
-        for source in data.validation_rows
-        for key in (f"eval_{source}_loss", f"eval_{source}_bits_per_byte")
+        f"| {_code(key)} | {metrics[key]:.4f} | The same, on that {part} alone |"
+        for part, names in (("denoiser" if kind else "task", objective.tasks()), ("source", data.validation_rows))
+        for name in names
+        for key in (f"eval_{name}_loss", f"eval_{name}_bits_per_byte")
         if key in metrics
     ]
     use = 'from transformers import AutoModelForSeq2SeqLM, AutoTokenizer\n\nfolder = "path/to/this/model"\n'
@@ -119,10 +126,11 @@ def write_card(
         f"---\n{yaml.safe_dump({name: value for name, value in header.items() if value}, sort_keys=False)}---",
         f"# {_code(Path(args.output_dir or '').name)}",
         f"A {_code(class_name)} with {model.num_parameters():,} parameters and a vocabulary of "
-        f"{model.config.vocab_size:,}, {f'trained further from {_code(origin)}' if origin else 'trained from scratch'} "
-        f"with {objective}. It was made by `transformers pretrain`, and loads in a Transformers without that command.",
+        f"{vocabulary_size(model.config):,}, {f'trained further from {_code(origin)}' if origin else 'trained from scratch'} "
+        f"with {objective.name if kind else _code(objective.name)}. It was made by `transformers pretrain`, and loads in a Transformers without that command.",
         "## Use",
-        "The model fills blanks such as `<extra_id_0>`. For any other task, fine-tune it first, and keep its tokenizer.",
+        "\n".join(f"- {_code(text)}: {what}" for text, what in objective.uses().items()),
+        "For any other task, fine-tune it first, and keep its tokenizer.",
         _block("python", use),
         "## Training",
         "\n".join(f"- {fact}" for fact in facts),
@@ -134,4 +142,4 @@ def write_card(
         "The model has learned from the text above, whose content this run did not examine, and may repeat that text "
         "and its biases. It was measured only as shown here.",
     ]
-    path.write_text("\n\n".join(parts) + "\n", encoding="utf-8")
+    path.write_text("\n\n".join(filter(None, parts)) + "\n", encoding="utf-8")

@@ -4,10 +4,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from .families import LIVE_OVERRIDES, parse_overrides
 from .flags import Flags, declared_defaults, spell, without
 from .limits import check_flags
-from .own_code import CODE_FLAGS, has_consent
+from .overrides import LIVE_OVERRIDES, parse_overrides
+from .own_code import code_flags, has_consent
 from .plan import derive
 from .record import RunRecord
 from .report import say, warn
@@ -31,6 +31,7 @@ _FIXED = {
         ("tokenizer_name", "lossless_tokenizer", "special_tokens"),
         "the checkpoint's embeddings belong to its tokenizer",
     ),
+    "objective": "the losses before and after would be of different tasks",
     "hold_out": "the validation text would be text that was trained on",
     **dict.fromkeys(("optim", "optim_args", "optim_target_modules"), "the checkpoint holds that optimizer's state"),
     "do_train": "a resume trains",
@@ -108,7 +109,10 @@ class Amendment:
 
         # Only what the new flags change is derived again. The rest stays, whatever today's defaults are.
         began_with = self.objects.keys() | (earlier.objects.keys() & _MODELS)
-        before, after = derive(earlier.flags, earlier.objects), derive(self.flags, began_with)
+        # The objective may have come from the model that the run began with.
+        begun = {"objective": earlier.plan["objective"]} if earlier.plan["objective"] else {}
+        before = derive(begun | earlier.flags, earlier.objects, earlier.model_type)
+        after = derive(begun | self.flags, began_with, earlier.model_type)
         kept = {name: value for name, value in earlier.plan.items() if before.get(name) == after.get(name)}
         self.plan = after | without(kept, given) | {"do_train": given.get("do_train", True)}
         self.changes = dict(
@@ -158,8 +162,8 @@ class Amendment:
                 f"The run in {home} was started by a program that passed `{lacking[0].removeprefix('pretrained_')}` "
                 "to `transformers.pretrain`, and a folder cannot hold that. Pass it again."
             )
-        for name in CODE_FLAGS:
-            if (value := self.flags.get(name)) and name not in request.flags and not has_consent(name, value, home):
+        for name, value in code_flags(self.plan).items():
+            if name not in request.flags and not has_consent(name, value, home):
                 raise ValueError(
                     f"The run in {home} uses {spell({name: value})}, which runs code. You have not given that flag for "
                     "this folder on this machine, so it is not taken from the record. Give it again if you trust it."
@@ -184,6 +188,10 @@ class Amendment:
         swapped = {name for name, before in earlier.contents.items() if record.contents[name] != before}
         swapped |= {name for name, now in self.objects.items() if earlier.objects.get(name) != now}
         for name in sorted(swapped - self.changes.keys() - {"weights"}):
-            effect = "The checkpoint's is used" if step and name in _FIXED else "The run goes on with the new one"
+            effect = (
+                "The checkpoint's is used"
+                if step and name in _FIXED.keys() - {"objective"}
+                else "The run goes on with the new one"
+            )
             warn(f"The {name} is not what it was when the run was last started. {effect}.")
         return Resolved(record, values)

@@ -7,18 +7,19 @@ import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch.distributed
 
 from ..hf_argparser import HfArgumentParser
-from .flags import FILE_SUFFIXES, GROUPS, Flags, unknown_flag
+from .flags import FILE_SUFFIXES, GROUPS, Flags, normalize, read_flags_file, unknown_flag, without
 from .run import pretrain
 
 
 _DESCRIPTION = """\
-Pretrain a T5, mT5, umT5 or ByT5 with span corruption. With no flags, this trains a tokenizer and a tiny T5 on
-Python's language reference, offline. After a kill, the same command does what is left. A first argument that ends in
-.json or .yaml is a file of flags."""
+Pretrain an encoder-decoder such as T5 or BART. With no flags, this trains a tokenizer and a tiny model on Python's
+language reference, offline. After a kill, the same command does what is left. A first argument that ends in .json or
+.yaml is a file of flags."""
 # Each flag that matters, with its value's name and, if its own help text will not do, another.
 _SHORT_HELP: dict[str, list[tuple[str, str, str]]] = {
     "The model": [
@@ -45,11 +46,12 @@ _SHORT_HELP: dict[str, list[tuple[str, str, str]]] = {
         ("max_seq_length", "N", ""),
     ],
     "The training": [
+        ("objective", "NAME", ""),
         ("max_steps", "N", "How long to train. Or pass --num_train_epochs, which is 3 by default."),
         ("per_device_train_batch_size", "N", "Rows per step on each device: 8, or 16 with no text named."),
         ("gradient_accumulation_steps", "N", "Add up this many batches in each step."),
-        ("optim", "NAME", "muon for a new model, adafactor for a pretrained one. Also adamw_rms."),
-        ("learning_rate", "RATE", "Relative to each tensor's size. By default the optimizer's own."),
+        ("optim", "NAME", "muon for a new model, adafactor for a pretrained T5. Also adamw_rms."),
+        ("learning_rate", "RATE", "For T5, relative to each tensor's size. By default the optimizer's own."),
         ("seed", "N", "Decides the first weights, the order of the rows and the noise."),
     ],
     "The run": [
@@ -120,8 +122,15 @@ def brief_errors() -> Iterator[None]:
         raise SystemExit(f"Error: {error}") from error
 
 
-def main(argv: Sequence[str] | None = None, prog: str | None = None) -> None:
+def _over_defaults(flags: Flags, defaults: Flags) -> Flags:
+    """A script's `defaults` give way to a file of flags too, and a run that is resumed by name stays in its folder."""
+    given = (normalize(read_flags_file(flags["flags_file"])) if defaults and "flags_file" in flags else {}) | flags
+    is_named = normalize(without(given, ["flags_file"])).get("resume_from_checkpoint", "true") != "true"
+    return without(defaults, [*given, *(["output_dir"] if is_named else [])]) | flags
+
+
+def main(argv: Sequence[str] | None = None, prog: str | None = None, **defaults: Any) -> None:
     with brief_errors():
-        pretrain(**parse(sys.argv[1:] if argv is None else argv, prog))
+        pretrain(**_over_defaults(parse(sys.argv[1:] if argv is None else argv, prog), defaults))
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()

@@ -2,7 +2,6 @@
 
 import math
 import time
-from bisect import bisect_right
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -16,7 +15,7 @@ from ..trainer import Trainer
 from ..trainer_utils import EvalPrediction, TrainOutput, has_length
 from ..training_args import OptimizerNames
 from ..utils import logging
-from .objectives.base import Objective
+from .objectives.base import Objective, make_batch
 
 
 logger = logging.get_logger(__name__)
@@ -31,7 +30,10 @@ class FixedNoiseDataset(Dataset):
 
     Each example also holds `other_input_ids`, the input of a row half the dataset away. A neighbour would not do,
     because it is often on the same subject. If the rows come from sources of these `sizes`, each is treated as if it
-    were alone.
+    were alone. The tasks of a mixture take the rows in turn, and use some again if there are not enough for all.
+
+    Attributes:
+        sources, tasks (`np.ndarray`): The index of each example's source, and of its task.
     """
 
     def __init__(self, rows: Any, objective: Objective, sizes: Iterable[int] = ()) -> None:
@@ -39,22 +41,38 @@ class FixedNoiseDataset(Dataset):
             raise ValueError("Evaluation needs a dataset that has a length and at least one row, not a stream.")
         self.rows: Any = rows
         self.objective = objective
+        self._objectives = [task for _, task in objective.tasks().values()]
         self._bounds = np.cumsum([0, *(list(sizes) or [len(rows)])]).tolist()
-
-    def _source_of(self, index: int) -> range:
-        source = bisect_right(self._bounds, index) - 1
-        return range(*self._bounds[source : source + 2]) if 0 <= index < len(self) else range(len(self))
+        count = len(self._objectives)
+        # Task by task, so that a batch needs little padding.
+        examples = [
+            (source, task, place % size)
+            for task in range(count)
+            for source, size in enumerate(np.diff(self._bounds))
+            for place in range(task, max(size, count), count)
+        ]
+        self.sources, self.tasks, self._places = np.array(examples).T
 
     def __len__(self) -> int:
-        return len(self.rows)
+        return len(self._places)
+
+    def _corrupt(self, index: int, place: int, seed: int) -> dict[str, torch.Tensor]:
+        row = self.rows[self._bounds[self.sources[index]] + place]
+        batch = make_batch(self._objectives[self.tasks[index]], [row], np.random.default_rng(seed))
+        example = {name: rows[0] for name, rows in batch.items()}
+        if "attention_mask" in example:
+            example["input_ids"] = example["input_ids"][example.pop("attention_mask") > 0]
+        return example
 
     def corrupt(self, index: int) -> dict[str, torch.Tensor]:
-        batch = self.objective.corrupt([self.rows[index]], np.random.default_rng(index - self._source_of(index).start))
-        return {name: rows[0] for name, rows in batch.items()}
+        place = int(self._places[index])
+        return self._corrupt(index, place, place)
 
     def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
-        source = self._source_of(index)
-        other = self.corrupt(source[(index - source.start + len(source) // 2) % len(source)])
+        source, place = self.sources[index], int(self._places[index])
+        size = self._bounds[source + 1] - self._bounds[source]
+        far = (place + size // 2) % size
+        other = self._corrupt(index, far, place if self.objective.pairs_noise else far)
         return {**self.corrupt(index), "other_input_ids": other["input_ids"]}
 
     def collate(self, examples: list[dict[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
@@ -89,9 +107,18 @@ class DenoisingTrainer(Trainer):
             raise ValueError(f"This Trainer computes its own metrics and keeps no logits. Leave out `{given[0]}`.")
         self.compute_metrics = self._metrics_from_sums
         self.token_bytes = None if token_bytes is None else torch.as_tensor(token_bytes)
-        self.tokens_trained = 0
+        self._tokens: Any = 0
         self._with_sources = (self.eval_dataset, eval_sources or {})
         self._scored_sources: dict[str, int] = {}
+
+    @property
+    def tokens_trained(self) -> int:
+        """The encoder's input tokens since `train` was called. Other processes count as having had as many."""
+        return int(self._tokens)
+
+    @tokens_trained.setter
+    def tokens_trained(self, count: int) -> None:
+        self._tokens = count
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader:
         if eval_dataset is None or isinstance(eval_dataset, str):
@@ -101,7 +128,7 @@ class DenoisingTrainer(Trainer):
 
     def get_test_dataloader(self, test_dataset: Any) -> DataLoader:
         self._scored_sources = self._with_sources[1] if test_dataset is self._with_sources[0] else {}
-        rows = FixedNoiseDataset(test_dataset, self.objective, self._scored_sources.values())
+        self._scored = rows = FixedNoiseDataset(test_dataset, self.objective, self._scored_sources.values())
         # A generator of its own, so that how often one evaluates does not change the training's dropout.
         loader = DataLoader(rows, self.args.eval_batch_size, collate_fn=rows.collate, generator=torch.Generator())
         return self.accelerator.prepare(loader)
@@ -145,20 +172,33 @@ class DenoisingTrainer(Trainer):
 
     def _metrics_from_sums(self, prediction: EvalPrediction) -> dict[str, float]:
         sums, counts = np.vstack(list(prediction.predictions)), np.hstack(list(prediction.label_ids))
-        metrics, start = self._metrics_of(sums, counts), 0
-        for source, size in self._scored_sources.items():
-            own = self._metrics_of(sums[start : start + size], counts[start : start + size])
-            metrics |= {f"{source}_{name}": own[name] for name in ("loss", "bits_per_byte") if name in own}
-            start += size
+        rows, tasks = self._scored, self.objective.tasks()
+
+        def by_task(chosen: np.ndarray) -> list[dict[str, float]]:
+            masks = (chosen & (rows.tasks == task) for task in range(len(tasks)))
+            return [self._metrics_of(sums[mask], counts[mask]) for mask in masks]
+
+        def mixed(parts: list[dict[str, float]]) -> dict[str, float]:
+            """Each task counts as much as in training."""
+            names = [name for name in parts[0] if all(name in part for part in parts)]
+            shares = [share for share, _ in tasks.values()]
+            return {name: sum(share * part[name] for share, part in zip(shares, parts)) for name in names}
+
+        parts = by_task(rows.sources >= 0)
+        metrics = mixed(parts)
+        if len(rows.rows) < 2:
+            del metrics["context_gain"]
+        named = {name: part for name, part in zip(tasks, parts) if name}
+        named |= {name: mixed(by_task(rows.sources == index)) for index, name in enumerate(self._scored_sources)}
+        for part, own in named.items():
+            metrics |= {f"{part}_{name}": own[name] for name in ("loss", "bits_per_byte") if name in own}
         return metrics
 
     @staticmethod
     def _metrics_of(sums: np.ndarray, counts: np.ndarray) -> dict[str, float]:
         nats, other_nats, correct, text_nats, text_bytes, *own = sums.sum(0, dtype=np.float64) / counts.sum()
         metrics = {"loss": own[0], "cross_entropy": nats} if own else {"loss": nats}
-        metrics["accuracy"] = correct
-        if len(sums) > 1:
-            metrics["context_gain"] = other_nats - nats
+        metrics |= {"accuracy": correct, "context_gain": other_nats - nats}
         if text_bytes:
             metrics["bits_per_byte"] = text_nats / text_bytes / math.log(2)
         return metrics
@@ -177,7 +217,8 @@ class DenoisingTrainer(Trainer):
 
     def _advice(self) -> str:
         groups = self.optimizer.param_groups if self.optimizer is not None else []
-        if all(group.get("scale_parameter") for group in groups):
+        is_t5 = hasattr(getattr(self.model, "config", None), "initializer_factor")
+        if not is_t5 or all(group.get("scale_parameter") for group in groups):
             return "A new model needs hundreds or thousands of steps to start using its input: train it for longer."
         has_switch = self.args.optim in (OptimizerNames.ADAFACTOR, "muon")
         fix = "`--optim_args scale_parameter=True`" if has_switch else "`--optim adamw_rms` or `--adafactor`"
@@ -186,11 +227,13 @@ class DenoisingTrainer(Trainer):
         )
 
     def training_step(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> torch.Tensor:
-        self.tokens_trained += inputs["input_ids"].numel() * self.args.world_size
+        # A tensor, so that the step does not wait for the device.
+        count = inputs["attention_mask"].sum() if "attention_mask" in inputs else inputs["input_ids"].numel()
+        self._tokens = self._tokens + count * self.args.world_size
         return super().training_step(model, inputs, *args, **kwargs)
 
     def train(self, *args: Any, **kwargs: Any) -> TrainOutput:
-        self.tokens_trained, start = 0, time.perf_counter()
+        self._tokens, start = 0, time.perf_counter()
         output = super().train(*args, **kwargs)
         output.metrics["train_tokens_per_second"] = round(self.tokens_trained / (time.perf_counter() - start), 1)
         return output

@@ -1,47 +1,81 @@
-"""What is particular to the families of models that can be pretrained: their configs."""
+"""What is particular to each family of models. One that is not listed gets `OTHER`, if it passes a trial."""
 
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
-from ..configuration_utils import PreTrainedConfig
+from torch import nn
+
+from ..models.auto.modeling_auto import MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
 
 
-MODEL_TYPES = ("t5", "mt5", "umt5")
-TINY_MODEL: dict[str, Any] = {
+@dataclass(frozen=True)
+class Family:
+    """
+    Attributes:
+        objective (`str`): The default `--objective`.
+        start (`str`): The token that a new model's decoder starts from. EOS stands in for a BOS that is lacking.
+        has_uneven_scales (`bool`): Whether its tensors start at very different sizes, so that a learning rate has to
+            be relative to each.
+        tiny (`dict`): The config of the model that is trained when none is named.
+        initialize (`Callable`, *optional*): Mends the first values of a new model.
+        training_inputs (`dict`): What its `forward` needs, to return the whole training loss.
+        muon_modules (`str`, *optional*): A pattern for the linear layers that Muon takes, if not all hidden ones.
+        offset_norms (`str`, *optional*): The class of norms that store their weight less 1, so that it starts at 0.
+    """
+
+    objective: str
+    start: Literal["pad", "bos", "eos"]
+    has_uneven_scales: bool
+    tiny: dict[str, Any] = field(default_factory=dict)
+    initialize: Callable[[Any], None] | None = None
+    training_inputs: dict[str, Any] = field(default_factory=dict)
+    muon_modules: str | None = None
+    offset_norms: str | None = None
+
+
+def _initialize_switch(model: Any) -> None:
+    """Routers and a separate head start with a variance of 1, which saturates their softmax."""
+    layers = [module for name, module in model.named_modules() if name.endswith("router.classifier")]
+    for layer in layers if model.config.tie_word_embeddings else [*layers, model.lm_head]:
+        nn.init.normal_(layer.weight, std=model.config.initializer_factor * model.config.d_model**-0.5)
+
+
+_TINY_T5 = {"vocab_size": 1500, "d_model": 128, "d_kv": 32, "d_ff": 512, "num_layers": 2, "num_heads": 4}
+_TINY_BART = {
     "vocab_size": 1500,
     "d_model": 128,
-    "d_kv": 32,
-    "d_ff": 512,
-    "num_layers": 2,
-    "num_heads": 4,
-    "dropout_rate": 0.0,
-}
-# Names that old checkpoints give to today's classes.
-OLD_CLASS_NAMES = ("T5WithLMHeadModel",)
-# What can be overridden in the middle of a run.
-LIVE_OVERRIDES = ("dropout_rate",)
-# Config values that are worked out from another, and so must follow it when it is overridden.
-_DERIVED = {
-    "num_layers": ["num_decoder_layers"],
-    "feed_forward_proj": ["dense_act_fn", "is_gated_act"],
-    "tie_word_embeddings": ["scale_decoder_outputs"],
+    "dropout": 0.0,
+    **dict.fromkeys(("encoder_layers", "decoder_layers"), 2),
+    **dict.fromkeys(("encoder_attention_heads", "decoder_attention_heads"), 4),
+    **dict.fromkeys(("encoder_ffn_dim", "decoder_ffn_dim"), 512),
 }
 
+# Whether the head is tied is the config's to say, in every family.
+T5 = Family("span", "pad", has_uneven_scales=True, tiny={**_TINY_T5, "dropout_rate": 0.0})
+# Padding has no embedding to learn in these, so it cannot start the decoder.
+BART = Family("bart", "eos", has_uneven_scales=False, tiny=_TINY_BART)
+OTHER = replace(BART, tiny={})
+FAMILIES = {
+    **dict.fromkeys(("t5", "mt5", "umt5", "longt5"), T5),
+    "switch_transformers": replace(
+        T5,
+        tiny={**T5.tiny, "num_decoder_layers": 2, "num_sparse_encoder_layers": 1, "num_sparse_decoder_layers": 1},
+        initialize=_initialize_switch,
+        training_inputs={"output_router_logits": True},
+        muon_modules=r"(?!.*\.router\.).*",
+    ),
+    "t5gemma": Family("span", "bos", has_uneven_scales=False, offset_norms="T5GemmaRMSNorm"),
+    **dict.fromkeys(("bart", "mbart"), BART),
+}
 
-def parse_overrides(text: str | None) -> dict[str, str]:
-    items = [item.split("=") for item in (text or "").split(",") if item.strip()]
-    if any(len(item) != 2 for item in items):
-        raise ValueError(f"--config_overrides must look like `d_model=256,dropout_rate=0.0`, not {text!r}.")
-    return {name.strip(): value.strip() for name, value in items}
+
+def family_of(model_type: str) -> Family:
+    return FAMILIES.get(model_type, OTHER)
 
 
-def override(config: PreTrainedConfig, overrides: dict[str, str]) -> PreTrainedConfig:
-    """`config` with the `overrides`, and with all that derives from them."""
-    if not overrides:
-        return config
-    for name, value in overrides.items():
-        try:
-            config.update_from_string(f"{name}={value}")
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"--config_overrides cannot set {name} to {value}: {error}") from None
-    stale = {name for origin in overrides for name in _DERIVED.get(origin, ())} - overrides.keys()
-    return config.from_dict({name: value for name, value in config.to_dict().items() if name not in stale})
+def library_type(config_class: type | None) -> str:
+    """The library's model type that a config class is or derives from. One that is all the user's own counts as T5."""
+    bases = [base for base in getattr(config_class, "__mro__", ()) if base.__module__.startswith("transformers.")]
+    names = (getattr(base, "model_type", "") for base in bases)
+    return next((name for name in names if name in MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES), "t5")

@@ -70,6 +70,11 @@ def without(flags: Mapping[str, Any], names: Any) -> Flags:
     return {name: value for name, value in flags.items() if name not in names}
 
 
+def part_of(flags: Mapping[str, Any], group: Any, **extra: Any) -> Any:
+    """The dataclass `group`, from those of `flags` that it has."""
+    return group(**{each.name: flags[each.name] for each in fields(group) if each.name in flags}, **extra)
+
+
 def unknown_flag(name: str) -> ValueError:
     nearest = get_close_matches(name.replace("-", "_"), _types(), n=1)
     advice = f"Did you mean --{nearest[0]}?" if nearest else "`transformers pretrain --help_all` lists them."

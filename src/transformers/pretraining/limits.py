@@ -7,6 +7,7 @@ from typing import Any
 import psutil
 
 from ..configuration_utils import PreTrainedConfig
+from .overrides import all_configs
 
 
 _MILLION = 2**20
@@ -14,6 +15,8 @@ _MILLION = 2**20
 _FLAGS: dict[str, tuple[float, float]] = {
     "max_seq_length": (3, _MILLION),
     "mean_noise_span_length": (1, _MILLION),
+    "poisson_lambda": (1e-3, _MILLION),
+    **dict.fromkeys(("mlm_probability", "permute_sentence_ratio"), (0, 1)),
     "max_steps": (1, 10**9),
     "num_train_epochs": (1e-9, 10**6),
     "per_device_train_batch_size": (1, _MILLION),
@@ -31,10 +34,12 @@ _FLAGS: dict[str, tuple[float, float]] = {
 }
 _CONFIG: dict[str, tuple[float, float]] = {
     "vocab_size": (1, 2**24),
-    "dropout_rate": (0, 0.99),
+    **dict.fromkeys(("dropout_rate", "dropout"), (0, 0.99)),
     "relative_attention_num_buckets": (4, _MILLION),
-    **dict.fromkeys(("d_model", "d_ff", "d_kv"), (1, _MILLION)),
-    **dict.fromkeys(("num_layers", "num_decoder_layers", "num_heads"), (1, 4096)),
+    **dict.fromkeys(("d_model", "d_ff", "d_kv", "hidden_size", "encoder_ffn_dim", "decoder_ffn_dim"), (1, _MILLION)),
+    **dict.fromkeys(("num_layers", "num_decoder_layers", "num_heads", "num_experts"), (1, 4096)),
+    **dict.fromkeys(("encoder_layers", "decoder_layers", "num_hidden_layers"), (1, 4096)),
+    **dict.fromkeys(("encoder_attention_heads", "decoder_attention_heads", "num_attention_heads"), (1, 4096)),
 }
 
 
@@ -53,17 +58,17 @@ def check_flags(flags: Mapping[str, Any]) -> None:
             _check(f"--{name}", value, *_FLAGS[name])
 
 
-def check_config(config: PreTrainedConfig, is_sharded: bool) -> None:
-    """Checks those of T5's sizes that `config` has. Unless it `is_sharded` from the start, the model must fit in memory."""
-    sizes = {name: value for name in _CONFIG if (value := getattr(config, name, None)) is not None}
-    for name, value in sizes.items():
-        _check(f"The config's {name}", value, *_CONFIG[name])
-    if is_sharded or sizes.keys() != _CONFIG.keys():
-        return
-    block = 4 * sizes["d_kv"] * sizes["num_heads"] + 2 * sizes["d_ff"]
-    at_least = 4 * sizes["d_model"] * (sizes["num_layers"] + sizes["num_decoder_layers"]) * block
-    if at_least > (memory := psutil.virtual_memory().total):
+def check_config(config: PreTrainedConfig) -> None:
+    """Checks those of the usual sizes that `config` has."""
+    for part in all_configs(config):
+        for name, limits in _CONFIG.items():
+            if isinstance(value := getattr(part, name, None), int | float):
+                _check(f"The config's {name}", value, *limits)
+
+
+def check_memory(parameters: int) -> None:
+    if 4 * parameters > (memory := psutil.virtual_memory().total):
         raise ValueError(
-            f"The model's weights alone take over {at_least / 2**30:,.0f} GiB, and this machine has "
+            f"The model's weights alone take {4 * parameters / 2**30:,.0f} GiB, and this machine has "
             f"{memory / 2**30:,.0f} GiB of memory. Choose a smaller config, or check --config_overrides."
         )

@@ -4,6 +4,7 @@ import importlib
 import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,26 +15,40 @@ from safetensors.torch import load_file
 from ..configuration_utils import PreTrainedConfig
 from ..generation import GenerationConfig
 from ..modeling_utils import PreTrainedModel
-from ..models.auto.configuration_auto import AutoConfig
-from ..models.auto.modeling_auto import AutoModelForSeq2SeqLM
-from ..models.t5.configuration_t5 import T5Config
+from ..models.auto.configuration_auto import CONFIG_MAPPING, AutoConfig
+from ..models.auto.modeling_auto import MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES, AutoModelForSeq2SeqLM
 from ..tokenization_utils_base import PreTrainedTokenizerBase
-from ..utils import GENERATION_CONFIG_NAME
+from ..utils import CONFIG_NAME, GENERATION_CONFIG_NAME
 from .arguments import ModelArguments
-from .families import LIVE_OVERRIDES, MODEL_TYPES, OLD_CLASS_NAMES, TINY_MODEL, override, parse_overrides
+from .families import FAMILIES, family_of, library_type
+from .fitting import configure_for
+from .overrides import LIVE_OVERRIDES, all_configs, override, parse_overrides
 from .record import RunRecord
 from .report import say, warn
 
 
+# Names that old checkpoints give to today's classes.
+_OLD_CLASS_NAMES = ("T5WithLMHeadModel",)
+
+
 def _is_librarys(class_name: str) -> bool:
     name = re.sub("^(Flax|TF)", "", class_name)
-    return name in OLD_CLASS_NAMES or name in dir(importlib.import_module(__name__.partition(".")[0]))
+    return name in _OLD_CLASS_NAMES or name in dir(importlib.import_module(__name__.partition(".")[0]))
 
 
 def _registered_names() -> Collection[str]:
     """The classes that the program has made known with `AutoModelForSeq2SeqLM.register`."""
     mapping: Any = AutoModelForSeq2SeqLM._model_mapping
     return [each.__name__ for each in mapping._extra_content.values()]
+
+
+def _require_text_to_text(model_type: str, config: PreTrainedConfig | None, what: str) -> None:
+    is_known = model_type in MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
+    if not is_known or (config is not None and not config.is_encoder_decoder):
+        raise ValueError(
+            f"{what} is not an encoder-decoder for text. Choose one of {', '.join(FAMILIES)}, or another type of "
+            "AutoModelForSeq2SeqLM."
+        )
 
 
 @dataclass
@@ -50,7 +65,9 @@ class ModelBuilder:
     def __post_init__(self) -> None:
         own = self.own_class
         if own is not None and not (isinstance(own, type) and issubclass(own, PreTrainedModel) and own.config_class):
-            raise ValueError(f"--model_class must be a subclass of T5's model or of PreTrainedModel, not {own!r}.")
+            raise ValueError(
+                f"--model_class must be a subclass of a library's model or of PreTrainedModel, not {own!r}."
+            )
 
     @property
     def hub(self) -> dict[str, Any]:
@@ -87,24 +104,42 @@ class ModelBuilder:
         self._refuse_unknown_class(source)
         config = AutoConfig.from_pretrained(source, **self.hub, **self._trust)
         is_own = hasattr(config, "auto_map") or not type(config).__module__.startswith("transformers.")
-        if config.model_type not in MODEL_TYPES and not is_own:
-            raise ValueError(f"{source} is of type {config.model_type}. Pretraining knows {', '.join(MODEL_TYPES)}.")
+        if not is_own:
+            _require_text_to_text(config.model_type, config, f"{source}, of type {config.model_type},")
         return config
 
-    def config(self) -> PreTrainedConfig:
-        """The config that the flags describe."""
+    def model_type(self, default: str, checkpoint: str | None = None) -> str:
+        """The library's type that the model is of or derives from. No code is run to find that out."""
+        if self.own_class:
+            return library_type(self.own_class.config_class)
         args = self.args
+        has_config = checkpoint and not args.model_type and Path(checkpoint, CONFIG_NAME).is_file()
+        source = args.config_name or args.model_name_or_path or (checkpoint if has_config else None)
+        name = PreTrainedConfig.get_config_dict(source, **self.hub)[0].get("model_type") if source else args.model_type
+        return (
+            library_type(CONFIG_MAPPING[name] if name and name in CONFIG_MAPPING else None)
+            if name or source
+            else default
+        )
+
+    def config(self, model_type: str) -> PreTrainedConfig:
+        """The config that the flags describe, or else a tiny one of `model_type`."""
+        args = self.args
+        config_class = self.own_class.config_class if self.own_class else CONFIG_MAPPING[model_type]
         if source := args.config_name or args.model_name_or_path:
             if args.config_name and args.model_name_or_path and not self.own_class:
                 self._refuse_unknown_class(args.model_name_or_path)
             config = self._load_config(source)
-        elif args.model_type in MODEL_TYPES:
-            config = self.own_class.config_class() if self.own_class else AutoConfig.for_model(args.model_type)
         elif args.model_type:
-            raise ValueError(f"--model_type must be one of {', '.join(MODEL_TYPES)}, not {args.model_type}.")
-        else:
+            _require_text_to_text(args.model_type, None, f"--model_type {args.model_type}")
+            config = config_class()
+            if not self.own_class:
+                _require_text_to_text(args.model_type, config, f"--model_type {args.model_type}")
+        elif tiny := family_of(model_type).tiny:
             say("No model or config is named, so a tiny one is trained.")
-            config = (self.own_class.config_class if self.own_class else T5Config).from_dict(dict(TINY_MODEL))
+            config = config_class.from_dict(dict(tiny))
+        else:
+            raise ValueError(f"There is no tiny model of type {model_type}. Name a config in --config_name.")
         if args.model_type not in (None, config.model_type):
             warn(f"--model_type {args.model_type} is not used: the config is of type {config.model_type}.")
         return override(config, parse_overrides(args.config_overrides))
@@ -127,9 +162,23 @@ class ModelBuilder:
             loader = self.own_class or AutoModelForSeq2SeqLM
             model = loader.from_pretrained(source, config=config, dtype=torch.float32, **self.hub, **self._trust)
             return _with_decoder_cache(model)
-        config.vocab_size, config.eos_token_id = len(tokenizer), tokenizer.eos_token_id
-        config.pad_token_id = config.decoder_start_token_id = tokenizer.pad_token_id
-        return _with_decoder_cache(self._from_config(config))
+        configure_for(config, tokenizer)
+        model = self._from_config(config)
+        if initialize := family_of(library_type(type(config))).initialize:
+            initialize(model)
+        return _with_decoder_cache(model)
+
+    def outline(self, config: PreTrainedConfig) -> Any:
+        """The model without any memory for its weights, which shows at once whether it can be built."""
+        config = deepcopy(config)
+        for part in all_configs(config):
+            # The tokenizer's will take its place, and it may lie beyond an overridden vocabulary.
+            part.pad_token_id = 0
+        try:
+            with torch.device("meta"):
+                return self._from_config(config)
+        except (AssertionError, AttributeError, ImportError, RuntimeError, ValueError) as error:
+            raise ValueError(f"No {config.model_type} model can be built from this config: {error}") from error
 
     def rebuild(self, config: PreTrainedConfig, folder: str) -> Any:
         """The model that is saved in `folder`, without its weights yet."""
@@ -153,16 +202,6 @@ def _with_decoder_cache(model: Any) -> Any:
         if getattr(getattr(part, "config", None), "is_decoder", False):
             part.config.use_cache = True
     return model
-
-
-def fit_to_tokenizer(model: Any, tokenizer: PreTrainedTokenizerBase) -> None:
-    """Gives the model a row for each token, and a token for its decoder to start from."""
-    if not model.config.is_encoder_decoder:
-        raise ValueError(f"{type(model).__name__} is not an encoder-decoder, so it cannot be pretrained this way.")
-    if len(tokenizer) > model.config.vocab_size:
-        model.resize_token_embeddings(len(tokenizer))
-    if getattr(model.config, "decoder_start_token_id", None) is None:
-        model.config.decoder_start_token_id = tokenizer.pad_token_id
 
 
 @contextmanager

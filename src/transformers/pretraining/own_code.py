@@ -12,11 +12,14 @@ from typing import Any
 
 from huggingface_hub import constants
 
-from .flags import Flags
+from .flags import Flags, without
 
 
-# The flags that make a run execute code.
-CODE_FLAGS = ("model_class", "transform", "trust_remote_code")
+def code_flags(flags: Flags) -> Flags:
+    """Those of `flags` that make a run execute code."""
+    names = ["model_class", "transform", "trust_remote_code"]
+    names += ["objective"] if ":" in (flags.get("objective") or "") else []
+    return {name: flags[name] for name in names if flags.get(name)}
 
 
 def digest(*parts: object) -> str:
@@ -95,17 +98,16 @@ def _consent(flag: str, value: Any, folder: Path) -> Path:
 
 def remember_consent(flags: Flags, folder: Path) -> None:
     """Notes, outside of `folder`, that this user has named code for the run in it."""
-    for flag in CODE_FLAGS:
-        if flags.get(flag):
-            with contextlib.suppress(OSError):  # Then a resume asks for the flag again.
-                note = _consent(flag, flags[flag], folder)
-                os.makedirs(note.parent, exist_ok=True)
-                note.touch()
+    for flag, value in code_flags(flags).items():
+        with contextlib.suppress(OSError):  # Then a resume asks for the flag again.
+            note = _consent(flag, value, folder)
+            os.makedirs(note.parent, exist_ok=True)
+            note.touch()
 
 
 def without_unasked_code(flags: Flags, folder: Path) -> Flags:
     """The recorded `flags` of the run in `folder`, less those that name code without this user's consent."""
-    return {name: value for name, value in flags.items() if name not in CODE_FLAGS or has_consent(name, value, folder)}
+    return without(flags, [name for name, value in code_flags(flags).items() if not has_consent(name, value, folder)])
 
 
 def has_consent(flag: str, value: Any, folder: Path) -> bool:

@@ -3,18 +3,19 @@
 import os
 from collections.abc import Collection
 from copy import deepcopy
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from ..data.corpus.arguments import CorpusArguments
-from ..data.denoising.spans import check_noise
 from ..trainer import Trainer
 from ..training_args import TrainingArguments
 from ..utils import is_torch_xla_available
 from .arguments import ModelArguments, ObjectiveArguments, RunArguments
-from .flags import Flags
+from .families import family_of
+from .flags import Flags, part_of, read_flags_file
+from .objectives.catalog import check_objective, noise_defaults
 from .recipes import RECIPES, with_recipe
 
 
@@ -43,7 +44,7 @@ class Plan:
     training: TrainingArguments
 
 
-def derive(given: Flags, objects: Collection[str] = ()) -> Flags:
+def derive(given: Flags, objects: Collection[str] = (), model_type: str = "t5") -> Flags:
     """
     The flags `given`, and all that follows from them on any hardware. A flag always wins.
 
@@ -52,6 +53,8 @@ def derive(given: Flags, objects: Collection[str] = ()) -> Flags:
             Normalized flags.
         objects (`Collection[str]`):
             What was passed to [`pretrain`] as an object, under the names of `Request.objects`.
+        model_type (`str`):
+            The library's type that the model is of, or derives from.
     """
     flags = dict(given)
     if "evaluation_strategy" in flags:
@@ -61,7 +64,10 @@ def derive(given: Flags, objects: Collection[str] = ()) -> Flags:
 
     present = {name for name, value in flags.items() if value} | set(objects)
     is_continued = bool(present & {"model_name_or_path", "pretrained_model"})
-    defaults: Flags = {**_DEFAULTS, **asdict(ObjectiveArguments())}
+    family = family_of(model_type)
+    objective = None if "objective" in objects else flags.get("objective", family.objective)
+    defaults: Flags = {**_DEFAULTS, "max_seq_length": ObjectiveArguments.max_seq_length}
+    defaults |= noise_defaults(objective)
     if not is_continued and not present & {"config_name", "model_type", "model"}:
         defaults["max_seq_length"] = _TINY_LENGTH
     if not present & {"dataset_name", "train_file", "train_dataset", "num_train_epochs"}:
@@ -70,7 +76,7 @@ def derive(given: Flags, objects: Collection[str] = ()) -> Flags:
         defaults["eval_strategy"] = "steps"
     # Asking only for a pretrained model's evaluation is the one way to get no training without saying so.
     defaults["do_train"] = not (is_continued and present & {"do_eval", "do_predict"})
-    return defaults | with_recipe(flags, is_continued)
+    return defaults | with_recipe(flags, is_continued, family) | {"objective": objective}
 
 
 def hardware_defaults(flags: Flags) -> Flags:
@@ -92,18 +98,24 @@ def launch_processes(flags: Flags) -> TrainingArguments:
     return TrainingArguments(DEFAULT_OUTPUT_DIR, **{name: flags[name] for name in _LAUNCH_FLAGS if name in flags})
 
 
+def _without_dispatch(config: dict[str, Any] | str | None) -> dict[str, Any]:
+    """To hand out the batches of a stream, the first process would join them, for which they need one shape."""
+    settings = read_flags_file(config) if isinstance(config, str) else config or {}
+    if settings.get("dispatch_batches"):
+        raise ValueError("Only --objective span makes batches of one shape. Set `dispatch_batches` to false.")
+    return {**settings, "dispatch_batches": False}
+
+
 def make_plan(values: Flags, objects: Collection[str]) -> Plan:
     """Turns the result of `derive` into a plan, and refuses values that cannot work together."""
     # `TrainingArguments` changes the dicts that it is given.
     values = hardware_defaults(values) | deepcopy(values)
 
-    def build(group: Any, **extra: Any) -> Any:
-        return group(**{each.name: values[each.name] for each in fields(group) if each.name in values}, **extra)
-
-    corpus = build(CorpusArguments, has_dataset="train_dataset" in objects)
-    plan = Plan(
-        build(ModelArguments), corpus, build(ObjectiveArguments), build(RunArguments), build(TrainingArguments)
-    )
+    if values.get("streaming") and values["objective"] != "span":
+        values["accelerator_config"] = _without_dispatch(values.get("accelerator_config"))
+    corpus = part_of(values, CorpusArguments, has_dataset="train_dataset" in objects)
+    others = (part_of(values, group) for group in (ObjectiveArguments, RunArguments, TrainingArguments))
+    plan = Plan(part_of(values, ModelArguments), corpus, *others)
     args = plan.training
     if not (args.do_train or args.do_eval or args.do_predict):
         raise ValueError("With --do_train and --do_eval both false there is nothing to do. Drop one of them.")
@@ -115,7 +127,7 @@ def make_plan(values: Flags, objects: Collection[str]) -> Plan:
         has_tokenizer = plan.model.tokenizer_name or plan.model.model_name_or_path
         if getattr(plan.model, name) and (has_tokenizer or {"tokenizer", "pretrained_model"} & set(objects)):
             raise ValueError(f"--{name} is for training a tokenizer, but this run has one already. Drop one of them.")
-    check_noise(plan.objective.mlm_probability, plan.objective.mean_noise_span_length)
+    check_objective(values)
     if args.do_train and args.optim in RECIPES and not args.optim_target_modules:
         # A stand-in model, so that a mistake in --optim_args shows before the corpus is prepared.
         stand_in: Any = torch.nn.Linear(1, 1, device="meta")

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..trainer_optim_args import boolean
+from .families import T5, Family
 
 
 FLAX_RECIPE: dict[str, Any] = {"optim": "adafactor", "optim_args": "scale_parameter=True", "max_grad_norm": 0.0}
@@ -14,6 +15,9 @@ RECIPES: dict[str, dict[str, Any]] = {
     "adafactor": {"learning_rate": 0.02, "max_grad_norm": 0.0, "warmup_steps": 0.05},
 }
 CONTINUED_RATE = 0.001
+# For the families whose tensors start at one size. These rates are absolute, as AdamW's are.
+EVEN_RECIPE: dict[str, Any] = {"learning_rate": 0.001, "weight_decay": 0.01, "warmup_steps": 0.05}
+EVEN_CONTINUED_RATE = 2e-5
 
 
 def _scale_setting(optim_args: str | None) -> bool | None:
@@ -29,11 +33,12 @@ def scales_its_steps(optim: str, optim_args: str | None) -> bool:
     return optim == "adamw_rms" or (optim in RECIPES and bool(_scale_setting(optim_args)))
 
 
-def with_recipe(flags: Mapping[str, Any], is_continued: bool) -> dict[str, Any]:
+def with_recipe(flags: Mapping[str, Any], is_continued: bool, family: Family = T5) -> dict[str, Any]:
     """
     `flags` with an optimizer and the settings that they leave open.
 
-    Pretrained weights (`is_continued`) go on with Adafactor, which T5's own were trained with.
+    Pretrained weights (`is_continued`) go on with what they were trained with: T5's with Adafactor, and others
+    with AdamW.
     """
     if flags.get("adafactor"):
         if "optim" in flags or "optim_args" in flags:
@@ -42,11 +47,17 @@ def with_recipe(flags: Mapping[str, Any], is_continued: bool) -> dict[str, Any]:
             )
         return {**FLAX_RECIPE, **flags, "weight_decay": 0.0}
 
-    optim = flags.get("optim") or ("adafactor" if is_continued else "muon")
+    is_uneven = family.has_uneven_scales
+    continued = "adafactor" if is_uneven else "adamw_torch_fused"
+    optim = flags.get("optim") or (continued if is_continued else "muon")
     optim_args = flags.get("optim_args", "").replace(" ", "")
-    if optim in ("muon", "adafactor") and _scale_setting(optim_args) is None:
+    if (optim == "adafactor" or (optim == "muon" and is_uneven)) and _scale_setting(optim_args) is None:
         optim_args = f"scale_parameter=True,{optim_args}".rstrip(",")
     settings = {}
     if scales_its_steps(optim, optim_args):
         settings = RECIPES[optim] | ({"learning_rate": CONTINUED_RATE} if is_continued else {})
+    elif not is_uneven and (optim == "muon" or "optim" not in flags):
+        settings = EVEN_RECIPE | ({"learning_rate": EVEN_CONTINUED_RATE} if is_continued else {})
+    if optim == "muon" and family.muon_modules:
+        settings = {**settings, "optim_target_modules": family.muon_modules}
     return {**settings, **flags, "optim": optim, "optim_args": optim_args or None}

@@ -23,6 +23,7 @@ class RunRecord:
     Attributes:
         flags (`dict`): What the user has asked of the run, over all its commands.
         plan (`dict`): The flags, with all that was derived from them.
+        model_type (`str`): The library's type that the model is of, or derives from.
         stage (`str`): `"trained"` once the model is saved, and `"finished"` once the results are. The copy in a
             checkpoint says `"checkpoint"`.
         command (`dict`): The flags of the last command, exactly.
@@ -56,6 +57,7 @@ class RunRecord:
     totals: dict[str, float] = field(default_factory=dict)
     files: dict[str, str | None] = field(default_factory=dict)
     pending: dict[str, Any] = field(default_factory=dict)
+    model_type: str = "t5"
 
     @property
     def trains(self) -> bool:
@@ -80,8 +82,8 @@ class RunRecord:
             if version == FORMAT_VERSION:
                 record = cls(**content)
                 record._check_names()
-                # A run without it is from before there was a choice.
-                record.plan.setdefault("hold_out", "head")
+                # A run without these is from before there was a choice.
+                record.plan = {"hold_out": "head", "objective": "span"} | record.plan
                 return record
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise ValueError(

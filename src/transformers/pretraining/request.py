@@ -15,8 +15,9 @@ from ..modeling_utils import PreTrainedModel
 from ..tokenization_utils_base import PreTrainedTokenizerBase
 from .flags import FILE_SUFFIXES, PLACE, SECRETS, Flags, normalize, read_flags_file, without
 from .limits import check_flags
+from .objectives.base import Objective
 from .outputs import is_output_file, is_written_by_a_run
-from .own_code import code_digest, digest, import_named, name_of
+from .own_code import code_digest, code_flags, digest, import_named, name_of
 
 
 # For each object, the flags that would name the same thing.
@@ -27,7 +28,9 @@ RIVALS = {
     "train_dataset": ("train_file", "dataset_name", "dataset_config_name"),
     "eval_dataset": ("validation_file",),
     "transform": ("transform",),
+    "objective": ("objective",),
 }
+_CODE = ("model_class", "transform", "objective")
 # What training or saving changes in a config.
 _VOLATILE = ("use_cache", "dtype", "architectures", "transformers_version", "_name_or_path", "vocab_size")
 _SAMPLED_BYTES, _SAMPLED_ROWS = 4096, 16
@@ -91,6 +94,7 @@ class Request:
     train_dataset: Any = None
     eval_dataset: Any = None
     transform: Callable[[str], str] | None = None
+    objective: Any = None
 
     @classmethod
     def gather(cls, flags: Flags, **objects: Any) -> "Request":
@@ -102,6 +106,14 @@ class Request:
             objects |= {"model": None, "model_class": model}
         elif isinstance(flags.get("model_class"), type):
             objects["model_class"] = flags.pop("model_class")
+        if not isinstance(flags.get("objective"), str | None):
+            objects["objective"] = own = flags.pop("objective")
+            if isinstance(own, Objective):
+                if objects["tokenizer"] not in (None, own.tokenizer) or flags.get("tokenizer_name"):
+                    raise ValueError(
+                        "The `objective` has its tokenizer. Name no other, or pass the objective's class."
+                    )
+                objects["tokenizer"] = own.tokenizer
         flags = normalize(flags)
         for name, flag in (
             ("model", "model_name_or_path"),
@@ -132,6 +144,7 @@ class Request:
             ),
             "eval_dataset": (tables, "a table or stream of `datasets`, or a list of texts"),
             "transform": (Callable, "a function from text to text"),
+            "objective": ((Objective, Callable), "a name, an `Objective`, or its class"),
         }
         for name, rivals in RIVALS.items():
             if (value := getattr(self, name)) is None:
@@ -156,7 +169,7 @@ class Request:
     @cached_property
     def objects(self) -> dict[str, str]:
         """A description of each object, which is the same whenever the program is run again."""
-        described = {name: name_of(code) for name in ("model_class", "transform") if (code := getattr(self, name))}
+        described = {name: name_of(code) for name in _CODE if (code := getattr(self, name))}
         if self.model is not None:
             config = self.model.config.to_dict()
             settings = {name: config[name] for name in sorted(config.keys() - _VOLATILE) if "_token_id" not in name}
@@ -172,12 +185,12 @@ class Request:
         return described
 
     def code(self, name: str, flags: Flags) -> Any:
-        """The `model_class` or the `transform`, whether it was passed or `flags` name it."""
-        return getattr(self, name) or (import_named(name, flags[name]) if flags.get(name) else None)
+        """The user's own `model_class`, `transform` or `objective`, whether it was passed or `flags` name it."""
+        return getattr(self, name) or (import_named(name, flags[name]) if name in code_flags(flags) else None)
 
     def contents(self, flags: Flags, folder: Path) -> dict[str, str]:
         """A digest of each local thing that `flags` or the objects stand for, in a run that writes to `folder`."""
-        found = {name: code_digest(code) for name in ("model_class", "transform") if (code := self.code(name, flags))}
+        found = {name: code_digest(code) for name in _CODE if (code := self.code(name, flags))}
         if self.model is not None:
             found |= {"model": code_digest(type(self.model)), "weights": _weights_digest(self.model)}
         for name, split in (("train_file", "train"), ("validation_file", "validation")):

@@ -6,9 +6,12 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from .arguments import ObjectiveArguments
-from .flags import Flags, declared_defaults, spell
+from .arguments import ModelArguments
+from .families import family_of, library_type
+from .flags import Flags, declared_defaults, part_of, spell
 from .limits import check_flags
+from .models import ModelBuilder
+from .objectives.catalog import OBJECTIVES, noise_defaults
 from .plan import derive
 from .record import RunRecord
 from .report import say, warn
@@ -55,7 +58,7 @@ def found_again(record: RunRecord, home: Path) -> Flags:
 
 
 def _inherited(flags: Flags, request: Request) -> Flags:
-    """The length and the noise that the model to start from was pretrained with, and the text that it was spared."""
+    """The length, the objective and the noise that the model to start from was pretrained with, and the text that it was spared."""
     origin = request.model.name_or_path if "pretrained_model" in request.objects else flags.get("model_name_or_path")
     record = RunRecord.peek(Path(origin).expanduser()) if origin else None
     if record is None or not record.trains:
@@ -64,7 +67,13 @@ def _inherited(flags: Flags, request: Request) -> Flags:
         request.transform or flags.get("transform")
     ):
         warn(f"{origin} was pretrained under the transform {transform}. If this text needs it too, pass it again.")
-    names = set(vars(ObjectiveArguments()))
+    names, earlier = {"max_seq_length"}, record.plan["objective"]
+    is_open = request.objective is None and flags.get("objective", earlier) == earlier
+    if is_open and earlier in OBJECTIVES:
+        names |= {"objective", *noise_defaults(earlier)}
+    elif is_open and "objective" not in flags:
+        own = earlier or record.objects["objective"]
+        warn(f"{origin} was pretrained with the objective {own}. To go on with that one, pass it again.")
     names |= set() if flags.keys() & {"source_weights", "sampling_alpha", "validation_file"} else {"hold_out"}
     return {name: value for name, value in record.plan.items() if name in names - flags.keys()}
 
@@ -78,14 +87,24 @@ def _is_first_releases(checkpoint: str | None) -> bool:
         return False
 
 
+def _model_type(request: Request, checkpoint: str | None) -> str:
+    if request.model is not None:
+        return library_type(type(request.model.config))
+    builder = ModelBuilder(part_of(request.flags, ModelArguments), request.code("model_class", request.flags))
+    return builder.model_type("bart" if request.flags.get("objective") == "bart" else "t5", checkpoint)
+
+
 def resolve_anew(request: Request, folder: Path, is_resumed: bool = False, checkpoint: str | None = None) -> Resolved:
     """For a new run in `folder`, or one that `is_resumed` from a `checkpoint` without a record."""
     flags = ({"hold_out": "head"} if _is_first_releases(checkpoint) else {}) | request.run_flags
     inherited = _inherited(flags, request)
-    plan = derive(inherited | flags | ({"do_train": True} if is_resumed else {}), request.objects)
+    model_type = _model_type(request, checkpoint)
+    plan = derive(inherited | flags | ({"do_train": True} if is_resumed else {}), request.objects, model_type)
     check_flags(plan)
-    if own := {name: value for name, value in inherited.items() if value != declared_defaults()[name]}:
+    usual = declared_defaults() | noise_defaults(plan["objective"]) | {"objective": family_of(model_type).objective}
+    if own := {name: value for name, value in inherited.items() if value != usual[name]}:
         say(f"As when the model was pretrained: {spell(own)}")
     record = RunRecord(flags, plan, command=request.command, objects=request.objects, history=[(0, flags)])
+    record.model_type = model_type
     record.paths, record.contents = local_paths(flags, folder), request.contents(plan, folder)
     return Resolved(record, request.flags | plan)

@@ -3,7 +3,6 @@
 import json
 import os
 from collections.abc import Callable
-from dataclasses import fields
 from functools import cached_property
 from typing import Any
 
@@ -15,7 +14,9 @@ from ..tokenization_utils_base import PreTrainedTokenizerBase
 from ..trainer_callback import TrainerCallback
 from .arguments import ModelArguments
 from .choice import Chooser, Start, recorded_flags
-from .models import ModelBuilder, fit_to_tokenizer, left_ordinary, load_weights, require_same_class
+from .fitting import fit_to_tokenizer
+from .flags import part_of
+from .models import ModelBuilder, left_ordinary, load_weights, require_same_class
 from .outputs import checkpoints_in
 from .own_code import without_unasked_code
 from .plan import launch_processes, make_plan
@@ -66,7 +67,7 @@ def pretrain(
     **flags: Any,
 ) -> PretrainingRun:
     """
-    Pretrain an encoder-decoder with span corruption, evaluate it, and save it with its tokenizer and a model card.
+    Pretrain an encoder-decoder, evaluate it, and save it with its tokenizer and a model card.
 
     Called again with the same arguments, it does only what is left of that run. With no arguments it trains a tiny T5.
 
@@ -85,7 +86,8 @@ def pretrain(
         callbacks (`list[TrainerCallback]`, *optional*):
             Further callbacks for the [`Trainer`].
         flags:
-            The flags of `transformers pretrain`, by name. They include all of [`TrainingArguments`].
+            The flags of `transformers pretrain`, by name. They include all of [`TrainingArguments`]. Besides a name,
+            `objective` can be an [`Objective`] of your own, or its class.
 
     Returns:
         [`PretrainingRun`]: The model, the tokenizer, the metrics and the folder.
@@ -157,8 +159,11 @@ def _recall(request: Request, start: Start) -> PretrainingRun:
     flags = without_unasked_code(record.flags, path) | request.flags
 
     def load() -> tuple[Any, Any]:
-        args = ModelArguments(**{each.name: flags[each.name] for each in fields(ModelArguments) if each.name in flags})
-        tokenizer = request.tokenizer or AutoTokenizer.from_pretrained(path, trust_remote_code=args.trust_remote_code)
+        args = part_of(flags, ModelArguments)
+        tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=args.trust_remote_code)
+        # The run may have added tokens for its objective.
+        if request.tokenizer is not None and len(request.tokenizer) == len(tokenizer):
+            tokenizer = request.tokenizer
         if request.model is None:
             return ModelBuilder(args, request.code("model_class", flags)).load(str(path)), tokenizer
         require_same_class(request.model, str(path))

@@ -5,21 +5,24 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ..data.corpus.mixing import describe_shares
-from ..data.denoising.collator_t5 import DataCollatorForT5MLM
+from ..data.denoising.collator_t5 import raw_tokens
 from ..data.tokenizer_fit import token_byte_lengths
-from ..models.auto.tokenization_auto import AutoTokenizer
-from ..models.t5.tokenization_t5 import T5Tokenizer
 from ..tokenization_utils_base import PreTrainedTokenizerBase
 from ..trainer_callback import EarlyStoppingCallback, TrainerCallback, TrainerState
 from ..trainer_utils import has_length, set_seed
+from .arguments import IDLE_FLAGS
 from .card import write_card
 from .choice import Start
-from .flags import spell
-from .limits import check_config
-from .models import ModelBuilder, fit_to_tokenizer, load_weights, require_same_class
-from .objectives.base import Objective
-from .objectives.span import SpanCorruption
+from .families import FAMILIES, family_of
+from .fitting import check_positions, fit_generation, fit_to_tokenizer, try_out, vocabulary_size
+from .flags import declared_defaults, spell
+from .limits import check_config, check_memory
+from .models import ModelBuilder, load_weights, require_same_class
+from .objectives.base import Objective, make_batch
+from .objectives.catalog import build_objective
 from .outputs import CARD_NAME, PLOT_NAME, RECORD_NAME, STATE_NAME
 from .own_code import remember_consent
 from .plan import Plan
@@ -28,6 +31,7 @@ from .report import say, warn
 from .request import Request
 from .run_folder import RunFolder
 from .text import RunText
+from .tokenizer_choice import given_tokenizer, stand_in_tokenizer
 from .trainer import PretrainingTrainer
 
 
@@ -51,9 +55,11 @@ class Stages:
         self.text = RunText(plan, request, self.record, folder)
         self.metrics: dict[str, float] = {}
 
-    def _objective(self, tokenizer: PreTrainedTokenizerBase) -> Objective:
-        noise = self.plan.objective
-        return SpanCorruption(DataCollatorForT5MLM(tokenizer, noise.mlm_probability, noise.mean_noise_span_length))
+    def _objective(self, tokenizer: PreTrainedTokenizerBase, config: Any) -> Objective:
+        flags = self.plan.objective
+        objective = build_objective(asdict(flags), self.request.code("objective", asdict(flags)), tokenizer)
+        check_positions(config, max(flags.max_seq_length, objective.lengths(flags.max_seq_length)[1]))
+        return objective
 
     def _has_saved_config(self) -> bool:
         """A checkpoint without a record is resumed with the model that the flags describe, if they do."""
@@ -63,44 +69,38 @@ class Stages:
         is_recorded = Path(saved, RECORD_NAME).exists() or Path(saved).with_name(RECORD_NAME).exists()
         return is_recorded or not (flags.model_name_or_path or flags.config_name or flags.model_type)
 
-    def _given_tokenizer(self) -> PreTrainedTokenizerBase | None:
-        flags, given = self.plan.model, self.request.tokenizer
-
-        def load(source: str) -> PreTrainedTokenizerBase:
-            return AutoTokenizer.from_pretrained(source, trust_remote_code=flags.trust_remote_code, **self.builder.hub)
-
-        if self.saved and Path(self.saved, "tokenizer_config.json").is_file():
-            saved = load(self.saved)
-            if given is not None and given.get_vocab() != saved.get_vocab():
-                raise ValueError(f"`tokenizer` is not the one in {self.saved}, whose embeddings belong to that one.")
-            return saved if given is None else given
-        if given is not None:
-            return given
-        if "tokenizer" in self.record.objects:
-            raise ValueError("The run was started with a `tokenizer` object, and has not saved it yet. Pass it again.")
-        own = self.request.model.name_or_path if "pretrained_model" in self.request.objects else None
-        source = flags.tokenizer_name or flags.model_name_or_path or own
-        return load(source) if source else None
+    def _config(self) -> Any:
+        if self.request.model is not None:
+            return self.request.model.config
+        builder, is_saved = self.builder, self._has_saved_config()
+        config = builder.saved_config(str(self.saved)) if is_saved else builder.config(self.record.model_type)
+        check_config(config)
+        # The user's own code may not run without weights.
+        if type(config).__module__.startswith("transformers.") and not (builder.own_class or self.args.deepspeed):
+            check_memory(builder.outline(config).num_parameters())
+        return config
 
     def prepare(self, callbacks: list[TrainerCallback] | None) -> None:
         """Checks all that can be checked quickly, and only then turns to the corpus."""
-        plan, args, model = self.plan, self.args, self.request.model
-        if model is not None:
-            config = model.config
-        else:
-            config = self.builder.saved_config(str(self.saved)) if self._has_saved_config() else self.builder.config()
-            check_config(config, is_sharded=bool(args.deepspeed))
-        tokenizer = self._given_tokenizer()
-        # A tokenizer that is yet to be trained will have these sentinels.
-        lengths = self._objective(tokenizer or T5Tokenizer()).lengths(plan.objective.max_seq_length)
+        plan, args, config = self.plan, self.args, self._config()
+        for name, reason in IDLE_FLAGS.items():
+            if self.record.plan.get(name, declared_defaults()[name]) != declared_defaults()[name]:
+                warn(f"--{name} has no effect: {reason}")
+        tokenizer = given_tokenizer(plan, self.request, self.record, self.saved)
+        if tokenizer is None and (stand_in := stand_in_tokenizer(plan)):
+            self._objective(stand_in, config)
 
         with args.main_process_first(desc="preparing the corpus"):
-            self.tokenizer = tokenizer = tokenizer or self.text.train_tokenizer(config.vocab_size)
+            rows = vocabulary_size(config)
+            self.tokenizer = tokenizer = tokenizer or self.text.train_tokenizer(rows)
+            self.objective = objective = self._objective(tokenizer, config)
             if not self.saved:
-                has_weights = model is not None or plan.model.model_name_or_path
-                self.text.report_fit(tokenizer, config.vocab_size if has_weights else None, self.trains)
-            self.data = data = self.text.pack(tokenizer, lengths[0], self.trains)
-        say(f"{data.summary()}\nEach becomes {plan.objective.max_seq_length} input and {lengths[1]} label tokens.")
+                has_weights = self.request.model is not None or plan.model.model_name_or_path
+                self.text.report_fit(tokenizer, rows if has_weights else None, self.trains)
+            self.data = data = self.text.pack(
+                tokenizer, objective.lengths(plan.objective.max_seq_length)[0], self.trains
+            )
+        say(f"{data.summary()}\nThe objective is {objective.name}. {objective.summary(plan.objective.max_seq_length)}")
         if self.trains and "dataloader_drop_last" not in self.record.plan:
             # As in the Flax script, an epoch has only full batches, if there is one.
             is_short = has_length(data.train) and len(data.train) < args.train_batch_size * args.world_size
@@ -109,7 +109,6 @@ class Stages:
             self._report_shares()
 
         self.model = model = self._make_model(config)
-        self.objective = self._objective(tokenizer)
         say(f"The model has {model.num_parameters():,} parameters.")
         if "remove_unused_columns" not in self.record.plan:
             # A `forward` of one's own need not name its arguments.
@@ -147,6 +146,15 @@ class Stages:
                 else self.builder.build(config, self.tokenizer)
             )
         fit_to_tokenizer(model, self.tokenizer)
+        example = make_batch(self.objective, [self.data.validation[0]], np.random.default_rng(0))
+        if self.record.model_type not in FAMILIES:
+            try_out(model, example)
+        fit_generation(model, example["labels"])
+        if self.args.label_smoothing_factor and (
+            family_of(self.record.model_type).training_inputs
+            or not hasattr(model, "prepare_decoder_input_ids_from_labels")
+        ):
+            raise ValueError(f"{type(model).__name__} has to compute its own loss. Drop --label_smoothing_factor.")
         if self.saved:
             require_same_class(model, self.saved)
         if self.start.stage == "trained":
@@ -184,7 +192,7 @@ class Stages:
         """From the stage `training` to `trained`."""
         args, trainer, record = self.args, self.trainer, self.record
         self._choose_step()
-        if args.fp16:
+        if args.fp16 and family_of(record.model_type).has_uneven_scales:
             warn("T5's activations overflow in fp16, and the loss turns to NaN. Use --bf16, or full precision.")
         if self.plan.run.adafactor and record.flags.get("weight_decay"):
             warn("As in the Flax script, --adafactor applies no --weight_decay. `--optim adafactor` does.")
@@ -236,7 +244,7 @@ class Stages:
 
         if folder.is_locked and args.do_train:
             plot_loss(trainer.state, folder.staging / PLOT_NAME, list(data.validation_rows))
-            about = (self.objective.name, self.text.corpus.name, self.metrics, data)
+            about = (self.objective, self.text.corpus.name, self.metrics, data)
             write_card(folder.staging / CARD_NAME, self.plan, self.record, self.model, *about)
             folder.publish(self.record, "trained")
         elif folder.is_locked:
@@ -248,10 +256,13 @@ class Stages:
         trainer.accelerator.wait_for_everyone()
 
     def _show(self) -> None:
+        rows = self.data.validation
+        shown = np.stack([raw_tokens(rows[index]) for index in range(0, len(rows), max(len(rows) // 4, 1))[:4]])
         try:
-            say(f"\n{self.objective.show(self.model.eval(), self.data.validation)}")
+            say(f"\n{self.objective.show(self.model.eval(), shown.astype(np.int64))}")
         except Exception as error:
-            if type(self.model).__module__.startswith("transformers."):
+            is_ours = all(type(each).__module__.startswith("transformers.") for each in (self.model, self.objective))
+            if is_ours and self.record.model_type in FAMILIES:
                 raise
             # A `forward` that was written for training may need its labels. That is no reason to lose the results.
             warn(f"No examples are shown, because {type(self.model).__name__} cannot generate: {error!r}")

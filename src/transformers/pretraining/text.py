@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from ..data.bart_tokenizer_training import train_bart_tokenizer
 from ..data.corpus.mixing import SourceShare, sample_corpus
 from ..data.corpus.packing import CorpusPacker, PackedCorpus
 from ..data.corpus.sampling import sample_documents
@@ -22,6 +23,7 @@ from ..data.tokenizer_fit import measure_tokenizer_fit
 from ..models.auto.tokenization_auto import AutoTokenizer
 from ..tokenization_utils_base import PreTrainedTokenizerBase
 from ..trainer_utils import set_seed
+from .objectives.catalog import prefix_tokens
 from .outputs import WORK_NAME
 from .own_code import digest
 from .plan import Plan
@@ -91,7 +93,11 @@ class RunText:
 
     def train_tokenizer(self, vocab_size: int) -> PreTrainedTokenizerBase:
         flags = self.plan.model
-        options: dict[str, Any] = {"lossless": flags.lossless_tokenizer, "special_tokens": flags.special_tokens or ()}
+        own, is_barts = flags.special_tokens or [], self.plan.objective.objective == "bart"
+        tokens = own + [each for each in prefix_tokens(asdict(self.plan.objective)) if each not in own]
+        # BART's is always lossless.
+        options: dict[str, Any] = {} if is_barts else {"lossless": flags.lossless_tokenizer}
+        options["special_tokens"] = tokens or ()
 
         def write(folder: Path) -> None:
             corpus = self.corpus
@@ -101,7 +107,9 @@ class RunText:
                 if corpus.args.is_mixture
                 else self._sample(corpus.train, MAX_CHARACTERS)
             )
-            train_t5_tokenizer(texts, vocab_size, **options).save_pretrained(folder)
+            (train_bart_tokenizer if is_barts else train_t5_tokenizer)(texts, vocab_size, **options).save_pretrained(
+                folder
+            )
 
         name = f"tokenizer-{digest(self._key, vocab_size, options)}"
         return AutoTokenizer.from_pretrained(self.folder.prepared(name, write))

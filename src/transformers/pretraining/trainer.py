@@ -17,6 +17,7 @@ from ..trainer_utils import PREFIX_CHECKPOINT_DIR, TrainOutput
 from ..training_args import TrainingArguments
 from ..utils import hf_api
 from .evaluation import DenoisingTrainer
+from .families import family_of
 from .objectives.base import Objective, ObjectiveCollator
 from .record import RunRecord
 from .report import Bars, LogLines, say
@@ -51,6 +52,15 @@ class _FlagChanges(Changes):
         say(line)
 
 
+def _scale_as_if_one(optimizer: torch.optim.Optimizer, weights: set[Any]) -> None:
+    """Steps that are relative to a tensor's size would nearly freeze `weights`, which are stored as their distance from 1."""
+    for group in [each for each in optimizer.param_groups if each.get("scale_parameter")]:
+        if moved := [weight for weight in group["params"] if weight in weights]:
+            group["params"] = [weight for weight in group["params"] if weight not in weights]
+            floor = {"min_scale": 1.0} if "min_scale" in group else {"eps": (group["eps"][0], 1.0)}
+            optimizer.add_param_group({**group, **floor, "params": moved})
+
+
 class PretrainingTrainer(DenoisingTrainer):
     """
     Args:
@@ -65,11 +75,12 @@ class PretrainingTrainer(DenoisingTrainer):
     """
 
     _resume_changes: _FlagChanges
+    model: Any
 
     def __init__(self, objective: Objective, record: RunRecord, take_over: Callable[[], None], **kwargs: Any) -> None:
         self.objective, self.record = objective, record
         self._take_over = _AfterFirstStep(take_over)
-        self._bars = Bars()
+        self._bars, self._family = Bars(), family_of(record.model_type)
         # In this order, a first step whose loss is not finite takes nothing over.
         callbacks = [NonFiniteLossCallback(), self._take_over, *(kwargs.pop("callbacks", None) or ())]
         super().__init__(data_collator=ObjectiveCollator(objective), callbacks=callbacks, **kwargs)
@@ -80,7 +91,7 @@ class PretrainingTrainer(DenoisingTrainer):
         self._resume_changes = _FlagChanges()
         self.was_preempted = False
         self._earlier_tokens = 0
-        self._tokens_before: dict[int, int] = {}
+        self._tokens_before: dict[int, Any] = {}
         self._checkpoint_record: RunRecord | None = None
 
     def train(self, *args: Any, **kwargs: Any) -> TrainOutput:
@@ -105,8 +116,19 @@ class PretrainingTrainer(DenoisingTrainer):
     def training_step(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> torch.Tensor:
         # SIGTERM can bring a save in the middle of a step, which the resume then repeats.
         if self.state.global_step not in self._tokens_before:
-            self._tokens_before = {self.state.global_step: self._count_tokens()}
+            self._tokens_before = {self.state.global_step: self._earlier_tokens + self._tokens}
+        inputs = inputs | self._family.training_inputs
+        if self.label_smoother is not None:
+            # The model is not given the labels then.
+            inputs["decoder_input_ids"] = self.model.prepare_decoder_input_ids_from_labels(inputs["labels"])
         return super().training_step(model, inputs, *args, **kwargs)
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
+        is_new, optimizer = self.optimizer is None, super().create_optimizer(*args, **kwargs)
+        norms = [each for each in self.model.modules() if type(each).__name__ == self._family.offset_norms]
+        if is_new and norms:
+            _scale_as_if_one(optimizer, {norm.weight for norm in norms})
+        return optimizer
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "train_loss" in logs:
@@ -142,7 +164,7 @@ class PretrainingTrainer(DenoisingTrainer):
             if not self._take_over.is_done:
                 return  # There is nothing new to save, and the folder may still hold another run's checkpoints.
         paths = {flag: [f"../{path}" for path in paths] for flag, paths in self.record.paths.items()}
-        tokens = self._tokens_before.get(self.state.global_step, self._count_tokens())
+        tokens = int(self._tokens_before.get(self.state.global_step, self._count_tokens()))
         self._checkpoint_record = replace(
             self.record, stage="checkpoint", totals={"tokens": tokens}, paths=paths, files={}
         )

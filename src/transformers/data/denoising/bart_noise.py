@@ -1,53 +1,15 @@
 """BART's two kinds of noise, sentence shuffling and text infilling, on one row of token ids."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
-from ...tokenization_utils_base import PreTrainedTokenizerBase
-
-
-CLOSERS = "\"')]”’»」』"
-SPACED_STOPS = (".", "!", "?", "।", "؟")
-UNSPACED_STOPS = ("。", "！", "？")
-# How SentencePiece and byte-level vocabularies spell a leading space, and the latter a line break or a tab.
-SPACE_MARKS = ("▁", "Ġ", "Ċ", "č", "ĉ")
+from .sentences import CLOSERS, SPACE_MARKS, SPACED_STOPS, UNSPACED_STOPS, SentenceSplitter  # noqa: F401
 
 
 def _share_of(count: int, ratio: float) -> int:
     # Rounded first, because 0.07 * 100 is a little over 7 in floating point.
     return math.ceil(round(ratio * count, 9))
-
-
-class SentenceSplitter:
-    """
-    Finds sentences in token ids. One ends at EOS, at a full stop of a script without spaces, or at any other stop that
-    a space follows (if the vocabulary records spaces), so "3.14" stays whole. With `end_ids`, at exactly those ids.
-    """
-
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, end_ids: Sequence[int] | None = None) -> None:
-        always, before_space, spaced = [], [], []
-        if end_ids is None:
-            for token, index in tokenizer.get_vocab().items():
-                text = tokenizer.convert_tokens_to_string([token]).rstrip().rstrip(CLOSERS)
-                if text.endswith(UNSPACED_STOPS) or index == tokenizer.eos_token_id:
-                    always.append(index)
-                elif text.endswith(SPACED_STOPS):
-                    before_space.append(index)
-                if token.startswith(SPACE_MARKS):
-                    spaced.append(index)
-        self._always = np.array(always if end_ids is None else end_ids, dtype=np.int64)
-        self._before_space = np.array(before_space, dtype=np.int64)
-        self._spaced = np.sort(spaced)
-
-    def __call__(self, tokens: np.ndarray) -> list[np.ndarray]:
-        """The sentences of `tokens`, of which the last may be unfinished."""
-        ends = np.isin(tokens[:-1], self._before_space)
-        if len(self._spaced):
-            ends &= self._spaced.take(self._spaced.searchsorted(tokens[1:]), mode="clip") == tokens[1:]
-        ends |= np.isin(tokens[:-1], self._always)
-        return np.split(tokens, np.flatnonzero(ends) + 1)
 
 
 def shuffle_sentences(sentences: list[np.ndarray], ratio: float, generator: np.random.Generator) -> np.ndarray:

@@ -9,8 +9,9 @@ import numpy as np
 from ...tokenization_utils_base import PreTrainedTokenizerBase
 from ...utils import logging
 from ..data_collator import DataCollatorMixin
-from .bart_noise import SentenceSplitter, infill, shuffle_sentences
+from .bart_noise import infill, shuffle_sentences
 from .seeded_collator import SeededCollatorMixin
+from .sentences import SentenceSplitter
 
 
 logger = logging.get_logger(__name__)

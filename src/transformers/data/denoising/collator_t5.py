@@ -33,7 +33,7 @@ def find_sentinel_ids(tokenizer: PreTrainedTokenizerBase) -> tuple[int, ...]:
     return tuple(vocab[name] for name in takewhile(vocab.__contains__, map(spelling.format, count())))
 
 
-def _raw_tokens(example: Any) -> np.ndarray:
+def raw_tokens(example: Any) -> np.ndarray:
     fields = example if isinstance(example, (dict, Mapping)) else {"input_ids": example}
     if "input_ids" not in fields:
         raise ValueError(f"Each example needs `input_ids`, but one has only {list(fields)}. Tokenize the text first.")
@@ -43,7 +43,7 @@ def _raw_tokens(example: Any) -> np.ndarray:
     return row[np.asarray(fields["attention_mask"], dtype=bool)] if "attention_mask" in fields else row
 
 
-def _to_rows(flat: np.ndarray, lengths: np.ndarray, padding: int) -> np.ndarray:
+def to_rows(flat: np.ndarray, lengths: np.ndarray, padding: int) -> np.ndarray:
     width = lengths.max()
     if lengths.min() == width:
         return flat.reshape(-1, width)
@@ -124,7 +124,7 @@ class DataCollatorForT5MLM(SeededCollatorMixin, DataCollatorMixin):
         return needed
 
     def numpy_call(self, examples: Sequence[Any]) -> dict[str, np.ndarray]:
-        rows = [_raw_tokens(example) for example in examples]
+        rows = [raw_tokens(example) for example in examples]
         if not rows:
             raise ValueError("Cannot collate a batch without examples.")
         lengths = np.array([len(row) for row in rows])
@@ -140,8 +140,8 @@ class DataCollatorForT5MLM(SeededCollatorMixin, DataCollatorMixin):
         (inputs, input_lengths), labels = hide_spans(tokens, starts, stops, lengths, self._sentinels)
 
         batch = {
-            "input_ids": _to_rows(inputs, input_lengths, self.tokenizer.pad_token_id),
-            "labels": _to_rows(*labels, -100),
+            "input_ids": to_rows(inputs, input_lengths, self.tokenizer.pad_token_id),
+            "labels": to_rows(*labels, -100),
         }
         if self.random_roll or lengths.min() != lengths.max():
             batch["attention_mask"] = (np.arange(input_lengths.max()) < input_lengths[:, None]).astype(np.int64)

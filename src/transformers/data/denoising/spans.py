@@ -62,7 +62,7 @@ def compute_input_and_target_lengths(
     return (raw - 1, labels - 1) if noise_density == 0.5 and labels > inputs else (raw, labels)
 
 
-def _random_runs(totals: np.ndarray, counts: np.ndarray, generator: np.random.Generator) -> np.ndarray:
+def random_runs(totals: np.ndarray, counts: np.ndarray, generator: np.random.Generator) -> np.ndarray:
     """Splits each of `totals` uniformly into its count of non-empty runs. Returns all their lengths, in order."""
     starts = np.cumsum(totals) - totals
     begins_run = np.zeros(totals.sum() + 1, dtype=bool)
@@ -83,7 +83,7 @@ def draw_spans(
     """The starts and stops of the masked spans. Kept and masked runs alternate in each row, kept first."""
     noisy = spans > 0
     totals = np.concatenate([(lengths - masked) * noisy, masked])
-    kept, hidden = _random_runs(totals, np.concatenate([spans, spans]), generator).reshape(2, -1)
+    kept, hidden = random_runs(totals, np.concatenate([spans, spans]), generator).reshape(2, -1)
     # EOS slots, and rows too short to mask, are in no run.
     outside = np.where(noisy, 1, lengths + 1)
     stops = np.cumsum(kept + hidden) + np.repeat(np.cumsum(outside) - outside, spans)

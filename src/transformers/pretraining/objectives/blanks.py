@@ -51,9 +51,32 @@ def _first_sentence(kept: list[str], blanks: list[str]) -> str:
     return " ".join((whole[0] if whole else " ".join(filled)).split())
 
 
-def guess_blanks(model: Any, collator: DataCollatorForT5MLM, parts: Sequence[str], max_new_tokens: int) -> list[str]:
-    """What `model` puts into each gap between `parts` of a text."""
+def generate_greedily(model: Any, input_ids: Sequence[int], max_new_tokens: int) -> list[int]:
+    """The likeliest token each time, whatever search the model was saved with. Its start token is left out."""
+    inputs = torch.tensor([input_ids], device=model.device)
+    plain = {"do_sample": False, "num_beams": 1, "no_repeat_ngram_size": 0, "forced_eos_token_id": None}
+    unset = {"max_length": None, "min_length": 0, "early_stopping": False, "length_penalty": 1.0}
+    # A model with learned positions has none beyond these.
+    room = getattr(model.config, "max_position_embeddings", None) or max_new_tokens
+    if len(input_ids) > getattr(model.config, "max_position_embeddings", len(input_ids)):
+        raise ValueError(f"The text has {len(input_ids):,} tokens, and the model takes {room:,}. Shorten it.")
+    mask, count = torch.ones_like(inputs), min(max_new_tokens, room)
+    return model.generate(input_ids=inputs, attention_mask=mask, max_new_tokens=count, **plain, **unset)[
+        0, 1:
+    ].tolist()
+
+
+def fill_parts(
+    model: Any,
+    collator: DataCollatorForT5MLM,
+    parts: Sequence[str],
+    max_new_tokens: int | None,
+    prefix: Sequence[int] = (),
+) -> str:
+    """A text, with what `model` puts into each gap between its `parts` in brackets. `prefix` starts the input."""
     tokenizer, sentinels, blanks = collator.tokenizer, list(collator.sentinel_ids or ()), len(parts) - 1
+    if not blanks:
+        raise ValueError('The text has no blank. Mark each with a sentinel, as in "The <extra_id_0> sat on the mat."')
     if blanks > len(sentinels):
         raise ValueError(f"The text has {blanks} blanks, and the tokenizer has sentinels for {len(sentinels)}.")
     is_exact = _keeps_layout(tokenizer)
@@ -61,14 +84,23 @@ def guess_blanks(model: Any, collator: DataCollatorForT5MLM, parts: Sequence[str
     hides_space = [
         is_exact and collator.sentinel_ids != BYT5_SENTINEL_IDS and part.endswith(" ") for part in parts[:-1]
     ]
-    ids: list[int] = []
+    ids = list(prefix)
     for part, end, is_cut in zip(parts, [*sentinels[:blanks], tokenizer.eos_token_id], [*hides_space, False]):
         text = part[:-1] if is_cut else part if is_exact else part.strip()
         ids += [*tokenizer.encode(text, add_special_tokens=False), end]
-    inputs = torch.tensor([ids], device=model.device)
-    generated = model.generate(input_ids=inputs, max_new_tokens=max_new_tokens, do_sample=False)
-    guesses = _split(generated[0].tolist(), collator)[1:] + [""] * blanks
-    return [guess.removeprefix(" ") if is_cut else guess for guess, is_cut in zip(guesses, hides_space)]
+    guesses = _split(generate_greedily(model, ids, max_new_tokens or 20 * blanks), collator)[1:] + [""] * blanks
+    guesses = [guess.removeprefix(" ") if is_cut else guess for guess, is_cut in zip(guesses, hides_space)]
+    return parts[0] + "".join(f"[{guess}]{part}" for guess, part in zip(guesses, parts[1:]))
+
+
+def show_blanks(collator: DataCollatorForT5MLM, inputs: list[int], generated: list[int], labels: list[int]) -> str:
+    """One example, as `fill_blanks` describes it."""
+    answers, guesses = (_split(ids, collator)[1:] for ids in (labels, generated))
+    pairs, kept = list(zip(guesses + [""] * len(answers), answers)), _split(inputs, collator)
+    if any("\n" in part for part in kept):
+        return _first_lines(kept, [f"[{guess} | {answer}]" for guess, answer in pairs])
+    blanks = [f"[{guess.strip()} | {answer.strip()}]" for guess, answer in pairs]
+    return _first_sentence([part.strip() for part in kept], blanks)
 
 
 def fill_blanks(model: Any, collator: DataCollatorForT5MLM, rows: Sequence[Any], count: int = 4) -> list[str]:
@@ -81,14 +113,7 @@ def fill_blanks(model: Any, collator: DataCollatorForT5MLM, rows: Sequence[Any],
     """
     shown = []
     for index in range(0, len(rows), max(len(rows) // count, 1))[:count]:
-        batch = collator.torch_call([rows[index]])
-        inputs, labels = batch["input_ids"], batch["labels"]
-        generated = model.generate(input_ids=inputs.to(model.device), max_new_tokens=labels.shape[1], do_sample=False)
-        answers, guesses = (_split(ids[0].tolist(), collator)[1:] for ids in (labels, generated))
-        pairs, kept = list(zip(guesses + [""] * len(answers), answers)), _split(inputs[0].tolist(), collator)
-        if any("\n" in part for part in kept):
-            shown.append(_first_lines(kept, [f"[{guess} | {answer}]" for guess, answer in pairs]))
-        else:
-            blanks = [f"[{guess.strip()} | {answer.strip()}]" for guess, answer in pairs]
-            shown.append(_first_sentence([part.strip() for part in kept], blanks))
+        batch = collator.numpy_call([rows[index]])
+        inputs, labels = batch["input_ids"][0].tolist(), batch["labels"][0].tolist()
+        shown.append(show_blanks(collator, inputs, generate_greedily(model, inputs, len(labels)), labels))
     return shown

@@ -10,16 +10,19 @@ import torch
 from ...data.denoising.collator_t5 import DataCollatorForT5MLM
 from ...data.denoising.spans import compute_input_and_target_lengths
 from .base import Objective
-from .blanks import fill_blanks
+from .blanks import fill_blanks, fill_parts
 
 
 class SpanCorruption(Objective):
     """Hides spans of the text behind sentinels, as `collator` does."""
 
     name = "span corruption"
+    # Its inputs have one length anyway.
+    pairs_noise = False
 
     def __init__(self, collator: DataCollatorForT5MLM) -> None:
-        self.collator, self.tokenizer = collator, collator.tokenizer
+        super().__init__(collator.tokenizer)
+        self.collator = collator
 
     def lengths(self, input_length: int) -> tuple[int, int]:
         noise = self.collator.noise_density, self.collator.mean_noise_span_length
@@ -32,8 +35,8 @@ class SpanCorruption(Objective):
         collator.generator = generator
         return collator
 
-    def corrupt(self, rows: Sequence[Any], generator: np.random.Generator) -> dict[str, torch.Tensor]:
-        return self._with(generator).torch_call(rows)
+    def corrupt(self, rows: np.ndarray, generator: np.random.Generator) -> dict[str, Any]:
+        return self._with(generator).torch_call(list(rows))
 
     def is_text(self, labels: torch.Tensor) -> torch.Tensor:
         # ByT5's sentinels are bytes too, so only the one that is due next in its row is taken for a sentinel.
@@ -45,6 +48,15 @@ class SpanCorruption(Objective):
             seen += is_sentinel
         return is_text
 
-    def show(self, model: Any, rows: Sequence[Any]) -> str:
-        examples = fill_blanks(model, self._with(np.random.default_rng(0)), rows)
+    def summary(self, input_length: int) -> str:
+        return f"Each becomes {input_length} input and {self.lengths(input_length)[1]} label tokens."
+
+    def uses(self) -> dict[str, str]:
+        return {"The <extra_id_0> sat on the mat.": "The model writes each sentinel, and then what it hides."}
+
+    def fill(self, model: Any, parts: Sequence[str], max_new_tokens: int | None) -> str:
+        return fill_parts(model, self.collator, parts, max_new_tokens)
+
+    def show(self, model: Any, rows: np.ndarray) -> str:
+        examples = fill_blanks(model, self._with(np.random.default_rng(0)), list(rows))
         return "\n  ".join(["Held-out text, with [the model's guess | the hidden text]:", *examples])

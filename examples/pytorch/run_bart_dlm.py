@@ -1,0 +1,19 @@
+#!/usr/bin/env python
+"""
+Pretrain a BART or an mBART with text infilling and sentence shuffling.
+
+With no arguments, this trains a tokenizer and a tiny BART on Python's language reference, offline. Commands written for
+`run_bart_dlm_flax.py` work too. The manual is docs/source/en/pretraining_objectives.md.
+
+`transformers pretrain --objective bart` is the same as this script, and so is `transformers.pretrain(objective="bart")`.
+"""
+
+import sys
+
+
+if __name__ == "__main__":
+    try:
+        from transformers.pretraining.command_line import main
+    except ImportError as error:
+        sys.exit(f"{error}\nThis script needs the fork. Run `pip install -e .` in the checkout that it came from.")
+    main(sys.argv[1:], objective="bart", output_dir="bart-dlm")
