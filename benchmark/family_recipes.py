@@ -25,7 +25,7 @@ GEMMA = "vocab_size=1500,hidden_size=128,intermediate_size=384,num_hidden_layers
 MODELS: dict[str, dict[str, Any]] = {
     "bart": {"model_type": "bart", "config_overrides": bart(128, 2)},
     "deep_bart": {"model_type": "bart", "config_overrides": bart(128, 6)},
-    "wide_bart": {"model_type": "bart", "config_overrides": bart(512, 2)},
+    "wide_bart": {"model_type": "bart", "config_overrides": bart(256, 2)},
     "t5gemma": {
         "model_type": "t5gemma",
         "config_overrides": f"{GEMMA},num_key_value_heads=4,head_dim=32,query_pre_attn_scalar=32",

@@ -3,6 +3,7 @@
 import math
 from itertools import product
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from families_helper import BART, FAMILIES, OBJECTIVES
@@ -98,6 +99,13 @@ class FamiliesTest(PretrainCase):
         self.assertGreater(model.model.decoder.norm.weight.abs().max(), 0.002)
         self.call(resume_from_checkpoint="out/checkpoint-2", output_dir="again")
         self.assertEqual(weights("again"), weights("out"))
+
+    def test_a_wider_bart_gets_a_lower_rate_and_keeps_it(self):
+        flags = {"config_overrides": f"{BART},d_model=512", "lr_scheduler_type": "constant", "max_steps": 3}
+        self.train("bart", **flags, kill_at=3)
+        with patch("transformers.pretraining.recipes._EVEN_RATE", 1.0):
+            self.train("bart", **flags)
+        self.assertEqual(self.watcher.rates, [0.0015])
 
     def test_mbart_trains_and_generates_from_its_language_code(self):
         pieces = ["<s>", "<pad>", "</s>", "<unk>", "▁", *"abcdefgh", "<mask>"]

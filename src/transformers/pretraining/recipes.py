@@ -15,9 +15,10 @@ RECIPES: dict[str, dict[str, Any]] = {
     "adafactor": {"learning_rate": 0.02, "max_grad_norm": 0.0, "warmup_steps": 0.05},
 }
 CONTINUED_RATE = 0.001
-# For the families whose tensors start at one size. These rates are absolute, as AdamW's are.
-EVEN_RECIPE: dict[str, Any] = {"learning_rate": 0.001, "weight_decay": 0.01, "warmup_steps": 0.05}
-EVEN_CONTINUED_RATE = 2e-5
+# For the families whose tensors start at one size. Their rates are absolute, as AdamW's are.
+_EVEN_RECIPE: dict[str, Any] = {"weight_decay": 0.01, "warmup_steps": 0.05}
+_EVEN_CONTINUED_RATE = 2e-5
+_EVEN_RATE, _ITS_WIDTH = 0.003, 128
 
 
 def _scale_setting(optim_args: str | None) -> bool | None:
@@ -57,7 +58,15 @@ def with_recipe(flags: Mapping[str, Any], is_continued: bool, family: Family = T
     if scales_its_steps(optim, optim_args):
         settings = RECIPES[optim] | ({"learning_rate": CONTINUED_RATE} if is_continued else {})
     elif not is_uneven and (optim == "muon" or "optim" not in flags):
-        settings = EVEN_RECIPE | ({"learning_rate": EVEN_CONTINUED_RATE} if is_continued else {})
+        settings = _EVEN_RECIPE | ({"learning_rate": _EVEN_CONTINUED_RATE} if is_continued else {})
     if optim == "muon" and family.muon_modules:
         settings = {**settings, "optim_target_modules": family.muon_modules}
     return {**settings, **flags, "optim": optim, "optim_args": optim_args or None}
+
+
+def rate_by_width(plan: Mapping[str, Any], family: Family, model: Any) -> float | None:
+    """The rate that `with_recipe` left open for want of the model. It gives Muon's steps one norm at any width."""
+    if "learning_rate" in plan or plan["optim"] != "muon" or family.has_uneven_scales:
+        return None
+    width = model.get_input_embeddings().weight.shape[1]
+    return float(f"{_EVEN_RATE * (_ITS_WIDTH / max(width, _ITS_WIDTH)) ** 0.5:.2g}")

@@ -27,6 +27,7 @@ from .outputs import CARD_NAME, PLOT_NAME, RECORD_NAME, STATE_NAME
 from .own_code import remember_consent
 from .plan import Plan
 from .plot import plot_loss
+from .recipes import rate_by_width
 from .report import say, warn
 from .request import Request
 from .run_folder import RunFolder
@@ -110,6 +111,8 @@ class Stages:
 
         self.model = model = self._make_model(config)
         say(f"The model has {model.num_parameters():,} parameters.")
+        if rate := rate_by_width(self.record.plan, family_of(self.record.model_type), model):
+            self.record.plan["learning_rate"] = args.learning_rate = rate
         if "remove_unused_columns" not in self.record.plan:
             # A `forward` of one's own need not name its arguments.
             args.remove_unused_columns = False

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from ...data.denoising.collator_t5 import DataCollatorForT5MLM, to_rows
-from ...data.denoising.spans import count_noise, hide_spans, random_runs
+from ...data.denoising.spans import compute_input_and_target_lengths, count_noise, hide_spans, random_runs
 from ...tokenization_utils_base import PreTrainedTokenizerBase
 from .base import Objective
 from .blanks import fill_parts, generate_greedily, show_blanks
@@ -104,6 +104,20 @@ class _Task(SpanCorruption):
             )
         return candidates[fitting - 1], self.longest(candidates[fitting - 1])[1]
 
+    def describe(self, raw: int, input_length: int, share: float) -> str:
+        denoiser, (inputs, labels), (masked, spans) = self.denoiser, self.longest(raw), self.count(raw)
+        line = f"{denoiser.prefix} {denoiser}: {share:.0%} of the batches, up to {inputs} input and {labels} label"
+        line += f" tokens, {spans} of the {len(self.sentinels)} sentinels"
+        if denoiser.span:
+            noise = denoiser.density, denoiser.span
+            full, _ = compute_input_and_target_lengths(input_length, *noise)
+            wanted, to_fill = count_noise([raw, full], *noise)[1]
+            if wanted > spans:
+                line += f". It would need {wanted}, so its spans are {masked / spans:.1f} tokens long instead"
+            elif to_fill > len(self.sentinels):
+                line += f", where a full input would need {to_fill}"
+        return line.lstrip()
+
     def _draw(self, count: int, length: int, generator: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """Where each row's spans start and stop."""
         if self.denoiser.span is None:
@@ -188,13 +202,7 @@ class UL2(Objective):
     def summary(self, input_length: int) -> str:
         raw, _ = self.lengths(input_length)
         lines = [f"Each batch gets one denoiser. All take whole rows, so some inputs are shorter than {input_length}:"]
-        for share, task in zip(self._shares, self._tasks):
-            denoiser, (inputs, labels), (masked, spans) = task.denoiser, task.longest(raw), task.count(raw)
-            line = f"{denoiser.prefix} {denoiser}: {share:.0%} of the batches, up to {inputs} input and {labels} label"
-            line += f" tokens, {spans} of the {len(task.sentinels)} sentinels"
-            if denoiser.span and (wanted := int(count_noise(raw, denoiser.density, denoiser.span)[1])) > spans:
-                line += f". It would need {wanted}, so its spans are {masked / spans:.1f} tokens long instead"
-            lines.append(line.lstrip())
+        lines += [task.describe(raw, input_length, share) for share, task in zip(self._shares, self._tasks)]
         return "\n  ".join(lines)
 
     def uses(self) -> dict[str, str]:
