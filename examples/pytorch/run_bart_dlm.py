@@ -15,5 +15,5 @@ if __name__ == "__main__":
     try:
         from transformers.pretraining.command_line import main
     except ImportError as error:
-        sys.exit(f"{error}\nThis script needs the fork. Run `pip install -e .` in the checkout that it came from.")
+        sys.exit(f"{error}\nThe installed transformers cannot pretrain. Run `pip install -e .` in this checkout.")
     main(sys.argv[1:], objective="bart", output_dir="bart-dlm")
