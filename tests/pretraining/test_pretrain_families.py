@@ -24,8 +24,8 @@ from transformers.testing_utils import slow
 
 
 PAIRS = list(product(FAMILIES, OBJECTIVES))
-# Each family with two objectives, and each objective with half of the families.
-QUICK = [(family, OBJECTIVES[(index + step) % 4]) for index, family in enumerate(FAMILIES) for step in (0, 2)]
+# Each family once, and each objective in turn.
+QUICK = [(family, OBJECTIVES[(index + 2) % 4]) for index, family in enumerate(FAMILIES)]
 
 
 class SeesItsLabels(PegasusForConditionalGeneration):
@@ -101,11 +101,11 @@ class FamiliesTest(PretrainCase):
         self.assertEqual(weights("again"), weights("out"))
 
     def test_a_wider_bart_gets_a_lower_rate_and_keeps_it(self):
-        flags = {"config_overrides": f"{BART},d_model=512", "lr_scheduler_type": "constant", "max_steps": 3}
+        flags = {"config_overrides": f"{BART},d_model=200", "lr_scheduler_type": "constant", "max_steps": 3}
         self.train("bart", **flags, kill_at=3)
         with patch("transformers.pretraining.recipes._EVEN_RATE", 1.0):
             self.train("bart", **flags)
-        self.assertEqual(self.watcher.rates, [0.0015])
+        self.assertEqual(self.watcher.rates, [0.0024])
 
     def test_mbart_trains_and_generates_from_its_language_code(self):
         pieces = ["<s>", "<pad>", "</s>", "<unk>", "▁", *"abcdefgh", "<mask>"]

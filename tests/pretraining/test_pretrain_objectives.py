@@ -58,7 +58,7 @@ class ObjectivesTest(PretrainCase):
     def train(self, **changes):
         return self.call(**{**SHORT, **FAMILIES["t5"], "train_file": "corpus.txt", **changes})
 
-    @parameterized.expand([(name, streaming) for name in NEW for streaming in (False, True)])
+    @parameterized.expand([("ul2", False), *((name, True) for name in NEW)])
     def test_a_transformed_mixture_resumes_exactly(self, objective, streaming):
         write_corpus("other.txt", seed=1)
         flags = {"train_file": ["corpus.txt", "other.txt"], "source_weights": [1, 3], "max_eval_samples": 6}

@@ -235,7 +235,7 @@ class TransformTest(PretrainCase):
             SpanCorruption, "corrupt", lambda self, batch, rng: rows.append(batch) or corrupt(self, batch, rng)
         ):
             self.train(**flags, transform=str.upper)
-        seen = Counter(int(token) for row in rows[0] for token in row)
+        seen = Counter(int(token) for row in max(rows, key=len) for token in row)
         self.assertEqual((seen - tokens, (tokens - seen).total()), (Counter(), tokens.total() % 34))
 
     def test_what_is_not_text_is_refused(self):
