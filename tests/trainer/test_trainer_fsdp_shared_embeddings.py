@@ -1,0 +1,23 @@
+import torch
+
+from tests.trainer import fsdp_helper
+from tests.trainer.ranks_helper import on_ranks
+from transformers.testing_utils import TestCasePlus, require_torch
+
+
+def train_and_evaluate_each(folder, layout):
+    return {
+        kind: (
+            fsdp_helper.train(f"{folder}/{kind}", kind, layout, args={"save_strategy": "no"}),
+            torch.tensor(fsdp_helper.make_trainer(folder, kind, layout).evaluate()["eval_loss"]),
+        )
+        for kind in fsdp_helper.CONFIGS
+    }
+
+
+@require_torch
+class FSDPSharedEmbeddingsTest(TestCasePlus):
+    def test_two_ranks_match_one_process(self):
+        folder = self.get_auto_remove_tmp_dir()
+        sharded = on_ranks(2, train_and_evaluate_each, folder, "FULL_STATE_DICT")[0]
+        torch.testing.assert_close(sharded, train_and_evaluate_each(folder, None), rtol=0, atol=1e-4)
