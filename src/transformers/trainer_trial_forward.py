@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 
 import numpy as np
 import torch
@@ -26,6 +26,7 @@ def trial(model: nn.Module, device: torch.device) -> Iterator[nn.Module]:
     Gives `model` without its parallel wrappers, to be run uncompiled and without gradients. Afterwards the global
     generators are as before, and so are the buffers, numbers and generators that its modules hold.
     """
+    autocast = getattr(model, "autocast", nullcontext) if isinstance(model, nn.DataParallel) else nullcontext
     while "_orig_mod" in model._modules or isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
         model = next(model.children())
     with ExitStack() as stack:
@@ -42,6 +43,7 @@ def trial(model: nn.Module, device: torch.device) -> Iterator[nn.Module]:
         if hasattr(torch.compiler, "set_stance"):
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(torch.no_grad())
+        stack.enter_context(autocast())
         yield model
 
 
