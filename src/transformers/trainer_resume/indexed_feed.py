@@ -1,7 +1,7 @@
 """A stand-in for torch's data loader that knows how far the training loop has come, however far others read ahead."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from itertools import count, islice
 from typing import Any
@@ -47,9 +47,10 @@ class _Keys:
 
     def __init__(self, sampler: Any) -> None:
         self.sampler, self.epoch, self.skip = sampler, 0, 0
+        self.open: Callable[[Any], Iterator[Any]] = iter
 
     def __iter__(self) -> Iterator[tuple[int, int, Any]]:
-        return self._keys(zip(count(), iter(self.sampler)), self.epoch, self.skip)
+        return self._keys(zip(count(), self.open(self.sampler)), self.epoch, self.skip)
 
     def _keys(self, numbered: Iterator[tuple[int, Any]], epoch: int, skip: int) -> Iterator[tuple[int, int, Any]]:
         first = next(numbered, None)
@@ -79,7 +80,7 @@ class IndexedFeed:
     def __init__(self, loader: DataLoader, seed: int, rank: int) -> None:
         self._loader = loader
         self._noises = {"rows": Noise(self._rows(), seed), "collator": Noise(loader.collate_fn, seed)}
-        self._keys = _Keys(loader.sampler if loader.batch_sampler is None else loader.batch_sampler)
+        self.keys = _Keys(loader.sampler if loader.batch_sampler is None else loader.batch_sampler)
         self._batches: Any = IndexedBatches(loader, self._noises["rows"], self._noises["collator"], rank)
         self._inner: DataLoader | None = None
         # Until the first batch is asked for, callbacks can still seed the generators.
@@ -116,7 +117,7 @@ class IndexedFeed:
             self._pending.popleft()
 
     def _order_generators(self) -> dict[str, Any]:
-        found = find_generators([self._keys.sampler, self._loader.generator], skip=[self._loader.dataset])
+        found = find_generators([self.keys.sampler, self._loader.generator], skip=[self._loader.dataset])
         return {path: each for path, each in found.items() if not follows_seed_convention(each)}
 
     def _order_states(self) -> dict[str, Any]:
@@ -201,7 +202,7 @@ class IndexedFeed:
             if self._epoch > 0:
                 options["generator"] = torch.Generator()
                 set_state(options["generator"], self._worker_seeds)
-        sampler = self._keys if isinstance(self._batches, IndexedBatches) else None
+        sampler = self.keys if isinstance(self._batches, IndexedBatches) else None
         init = self._batches.init_worker
         return DataLoader(self._batches, None, sampler=sampler, collate_fn=_unchanged, worker_init_fn=init, **options)
 
@@ -221,7 +222,7 @@ class IndexedFeed:
         is_new = self._inner is None or not self._loader.persistent_workers
         if self._inner is None:
             self._inner = self._make_inner()
-        self._keys.epoch, self._keys.skip = self._epoch, self._skip
+        self.keys.epoch, self.keys.skip = self._epoch, self._skip
         if is_new:
             self._batches.dataset_epoch = self._epoch
         return iter(self._inner)
