@@ -1,4 +1,4 @@
-"""T5's stacks for a training step. They read the weights of the ordinary modules and never call those modules."""
+"""T5's stacks for a training step. Each block is called, so that FSDP2 gathers it, and its layers' weights are read."""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -36,21 +36,32 @@ def run_stack(
         # All blocks of a stack share one compiled graph, so compiling takes the same time at any depth.
         block_function = _compiled(block_function)
 
-    batch_size, length, _ = embeddings.shape
-    hidden = ops.dropout(embeddings.flatten(0, 1), _rate(stack.dropout))
+    step = partial(_run_block, partial(block_function, ops))
+    hidden, bias = ops.dropout(embeddings.flatten(0, 1), _rate(stack.dropout)).view_as(embeddings), None
     memory = None if memory is None else memory.flatten(0, 1)
     for block in stack.block:
-        attention = block.layer[0].SelfAttention
-        if attention.has_relative_attention_bias:
-            bias = _position_bias(attention, length)
-        run_block = partial(block_function, ops, block, batch_size)
-        arguments = (hidden, bias, key_mask) + ((memory, memory_mask) if stack.is_decoder else ())
-        if block.gradient_checkpointing and block.training:
-            hidden = block._gradient_checkpointing_func(run_block, *arguments)
-        else:
-            hidden = run_block(*arguments)
-    hidden = ops.dropout(_norm(ops, stack.final_layer_norm, hidden), _rate(stack.dropout))
-    return hidden.view(batch_size, length, -1)
+        # By position, as reentrant checkpointing needs. Each of umT5's blocks makes its own bias, and takes none.
+        inherited = () if stack.config.model_type == "umt5" else (bias,)
+        hidden, *made = block(hidden, key_mask, *inherited, memory, memory_mask, fast_block=step)
+        bias = made[0] if made else bias
+    hidden = ops.dropout(_norm(ops, stack.final_layer_norm, hidden.flatten(0, 1)), _rate(stack.dropout))
+    return hidden.view_as(embeddings)
+
+
+def _run_block(
+    block_function: Callable,
+    block: Module,
+    hidden: torch.Tensor,
+    key_mask: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    memory: torch.Tensor | None,
+    memory_mask: torch.Tensor | None,
+) -> tuple[torch.Tensor, ...]:
+    """The block's output and, if it has weights for one, its position bias."""
+    attention = block.layer[0].SelfAttention
+    made = (_position_bias(attention, hidden.shape[1]),) if attention.has_relative_attention_bias else ()
+    others = (memory, memory_mask) if block.is_decoder else ()
+    return block_function(block, hidden, made[0] if made else bias, key_mask, *others), *made
 
 
 def additive_mask(mask: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor | None:
@@ -82,30 +93,30 @@ def _position_bias(attention: Module, length: int) -> torch.Tensor:
 
 
 def _encoder_block(
-    ops: Ops, block: Module, batch_size: int, hidden: torch.Tensor, bias: torch.Tensor, key_mask: torch.Tensor | None
+    ops: Ops, block: Module, inputs: torch.Tensor, bias: torch.Tensor, key_mask: torch.Tensor | None
 ) -> torch.Tensor:
-    hidden = _self_attention(ops, block.layer[0], batch_size, hidden, bias, key_mask)
-    return _feed_forward(ops, block.layer[1], hidden)
+    hidden = _self_attention(ops, block.layer[0], len(inputs), inputs.flatten(0, 1), bias, key_mask)
+    return hidden.view_as(inputs) + _feed_forward(ops, block.layer[1], hidden).view_as(inputs)
 
 
 def _decoder_block(
     ops: Ops,
     block: Module,
-    batch_size: int,
-    hidden: torch.Tensor,
+    inputs: torch.Tensor,
     bias: torch.Tensor,
     key_mask: torch.Tensor | None,
     memory: torch.Tensor,
     memory_mask: torch.Tensor | None,
 ) -> torch.Tensor:
-    hidden = _self_attention(ops, block.layer[0], batch_size, hidden, bias, key_mask)
+    batch_size = len(inputs)
+    hidden = _self_attention(ops, block.layer[0], batch_size, inputs.flatten(0, 1), bias, key_mask)
     layer = block.layer[1]
     attention = layer.EncDecAttention
     (query,) = _project(ops, _norm(ops, layer.layer_norm, hidden), attention.q)
     key, value = _project(ops, memory, attention.k, attention.v)
     output = _attend(ops, attention, batch_size, (query, key, value), None, memory_mask)
     hidden = hidden + ops.dropout(output, _rate(layer.dropout))
-    return _feed_forward(ops, block.layer[2], hidden)
+    return hidden.view_as(inputs) + _feed_forward(ops, block.layer[2], hidden).view_as(inputs)
 
 
 def _self_attention(
@@ -140,7 +151,7 @@ def _feed_forward(ops: Ops, layer: Module, hidden: torch.Tensor) -> torch.Tensor
         inner = ops.relu_dropout(ops.linear(normed, dense.wi.weight), p)
     else:
         inner = ops.dropout(_activate(dense.act, ops.linear(normed, dense.wi.weight)), p)
-    return hidden + ops.dropout(ops.linear(inner, dense.wo.weight), _rate(layer.dropout))
+    return ops.dropout(ops.linear(inner, dense.wo.weight), _rate(layer.dropout))
 
 
 def _activate(activation: nn.Module, inputs: torch.Tensor) -> torch.Tensor:

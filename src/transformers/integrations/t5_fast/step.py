@@ -90,27 +90,39 @@ def _obstacle_in_call(model: Module, ids: Pair, masks: Pair, arguments: dict[str
 
 
 def _obstacle_in_model(model: Module) -> str | None:
-    """The fast step reads weights without calling their modules, so it would skip whatever was added to those."""
+    """Within a block the fast step reads weights without calling their modules, so it would skip what those add."""
     if model.shared.weight.dtype == torch.float16:
         return "the weights are in float16, where T5 has to clamp its activations"
     # It may read the logits.
     if not type(model).forward.__module__.startswith(_STANDARD_MODULES):
         return f"{type(model).__name__} has a `forward` of its own"
+    gathered: set[nn.Module] = set()
     for name, module in model.named_modules():
         if module is model:
+            continue
+        if _is_called_block(name, module):
+            gathered.update(module.modules())
             continue
         if not _is_as_built(name, module):
             return f"`{name}` is a {type(module).__name__}"
         # Embeddings are called if they have hooks, as they do under activation checkpointing.
         if _is_hooked(module) and not isinstance(module, nn.Embedding):
             return f"`{name}` has a hook"
-        if isinstance(module, nn.Linear) and (
-            module.bias is not None
-            or type(module.weight) not in (nn.Parameter, torch.Tensor)
-            or module.weight.dtype != model.shared.weight.dtype
-        ):
-            return f"`{name}` has a bias, or a weight of another type than the embedding's"
+        if isinstance(module, nn.Linear):
+            is_plain = type(module.weight) in (nn.Parameter, torch.Tensor)
+            is_plain = is_plain and module.weight.dtype == model.shared.weight.dtype
+            is_sharded = module in gathered and hasattr(module.weight, "device_mesh")
+            if module.bias is not None or not (is_plain or is_sharded):
+                return f"`{name}` has a bias, or a weight of another type than the embedding's"
     return None
+
+
+def _is_called_block(name: str, module: nn.Module) -> bool:
+    """Whether it is a block that FSDP2 has sharded, or wrapped for checkpointing. Their hooks run as usual."""
+    is_block = name.rpartition(".")[0].endswith(".block")
+    inner = getattr(module, "_checkpoint_wrapped_module", module)
+    is_wrapped = type(module).__module__.startswith("torch.distributed.")
+    return is_block and is_wrapped and type(inner).forward.__module__.startswith("transformers.models.")
 
 
 def _is_as_built(name: str, module: nn.Module) -> bool:
