@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from .optimization import Adafactor
+from .optimization_adafactor_sharded import step_sharded
 
 
 # The most elements that a temporary holds. A CPU wants it in its cache; an accelerator wants few, large kernels.
@@ -19,8 +20,8 @@ class FusedAdafactor(Adafactor):
     [`Adafactor`], several times faster. It has the same arguments and state, and the same result up to rounding.
 
     Tensors of one shape are updated together, large ones in blocks of rows, so that temporaries have a fixed size.
-    Step sizes stay on the device. With `beta1`, or with 16-bit, sparse or sharded tensors, it takes the step of
-    [`Adafactor`].
+    Step sizes stay on the device. With `beta1`, or with 16-bit or sparse tensors, it takes the step of [`Adafactor`].
+    Unlike that, it also steps tensors that FSDP2 has sharded.
     """
 
     @torch.no_grad()
@@ -30,10 +31,14 @@ class FusedAdafactor(Adafactor):
             loss = closure() if closure is not None else None
 
         work = [(group, [p for p in group["params"] if p.grad is not None]) for group in self.param_groups]
+        sharded = [(group, [p for p in params if hasattr(p, "device_mesh")]) for group, params in work]
+        for group, params in sharded:
+            for mesh in dict.fromkeys(param.device_mesh for param in params):
+                own = [param for param in params if param.device_mesh == mesh]
+                step_sharded(own, [self.state[param] for param in own], group)
+        work = [(group, [p for p in params if not hasattr(p, "device_mesh")]) for group, params in work]
         if not all(group["beta1"] is None and all(map(_is_plain, params)) for group, params in work):
-            # Without the wrapper that `Optimizer` adds, which would run the step hooks a second time.
-            step: Any = Adafactor.step
-            (step.__wrapped__ if getattr(step, "hooked", False) else step)(self)
+            self._step_as_adafactor([param for _, params in sharded for param in params])
             return loss
 
         for group, params in work:
@@ -46,6 +51,17 @@ class FusedAdafactor(Adafactor):
                 for start in range(0, len(same), count):
                     self._update(group, same[start : start + count], block)
         return loss
+
+    def _step_as_adafactor(self, done: list[Any]) -> None:
+        """Adafactor passes over a parameter that has no gradient, so those that are `done` go without meanwhile."""
+        gradients = [param.grad for param in done]
+        for param in done:
+            param.grad = None
+        # Without the wrapper that `Optimizer` adds, which would run the step hooks a second time.
+        step: Any = Adafactor.step
+        (step.__wrapped__ if getattr(step, "hooked", False) else step)(self)
+        for param, gradient in zip(done, gradients):
+            param.grad = gradient
 
     def _advance(self, group: dict[str, Any], param: torch.Tensor) -> int:
         """Counts a step for `param`, whose state is made on the first."""
@@ -100,6 +116,13 @@ class FusedAdafactor(Adafactor):
         blocks = (tensor.split(rows_per_block, dim=-2) for tensor in (params[0][None], grads, row_scales))
         for param, grad, row_scale in zip(*blocks):
             param.addcmul_(grad * row_scale, column_scales, value=-1)
+
+
+def uses_fsdp2() -> bool:
+    """Whether accelerate has been set up to shard the model with FSDP2, by arguments or by its launcher."""
+    from accelerate.state import AcceleratorState
+
+    return getattr(AcceleratorState._shared_state.get("fsdp_plugin"), "fsdp_version", None) == 2
 
 
 def _factor(

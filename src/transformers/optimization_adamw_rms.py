@@ -11,11 +11,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.optim import Optimizer
 
-from .trainer_optim_args import parse_typed_optim_args, positive
+from .trainer_optim_args import boolean, parse_typed_optim_args, positive
 
 
 if TYPE_CHECKING:
     from .trainer_optimizer import OptimizerContext
+
+
+_WHAT_WORKS = "Use DDP or FSDP2, or `optim='adamw_torch'` with a rate that suits it."
 
 
 def is_sharded(tensor: torch.Tensor) -> bool:
@@ -185,10 +188,21 @@ def _update_foreach(
 def refuse_flattened_parameters(ctx: OptimizerContext, optim: str) -> None:
     """DeepSpeed and FSDP1 hand the optimizer slices of flat buffers, which have neither a tensor's shape nor its RMS."""
     modules = ctx.model.modules() if ctx.model is not None else ()
-    if ctx.args.deepspeed_plugin is not None or any(type(m).__name__ == "FullyShardedDataParallel" for m in modules):
+    is_fsdp1 = (ctx.args.fsdp_plugin_args or {}).get("fsdp_version") == 1
+    is_fsdp1 = is_fsdp1 or any(type(module).__name__ == "FullyShardedDataParallel" for module in modules)
+    if ctx.args.deepspeed_plugin is not None or is_fsdp1:
+        raise ValueError(f"`optim={optim!r}` needs whole tensors, which DeepSpeed and FSDP1 flatten. {_WHAT_WORKS}")
+
+
+def refuse_deepspeeds_optimizer(args: Any) -> None:
+    """With an `"optimizer"` section, DeepSpeed passes over `optim`, and takes a rate that was meant for that."""
+    optim = getattr(args.optim, "value", args.optim)
+    scaling = dict(item.partition("=")[::2] for item in (args.optim_args or "").replace(" ", "").split(","))
+    is_scaled = optim == "adafactor" and boolean(scaling.get("scale_parameter", "false"))
+    if is_scaled or optim in ("muon", "adamw_rms"):
         raise ValueError(
-            f"`optim={optim!r}` needs whole tensors, which DeepSpeed and FSDP1 flatten. Use DDP or FSDP2, "
-            "or `optim='adamw_torch'`."
+            f"DeepSpeed would run `optim={optim!r}` on flat buffers, or give its learning rate to the optimizer in its "
+            f"own config. {_WHAT_WORKS}"
         )
 
 

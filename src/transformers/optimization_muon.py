@@ -18,6 +18,7 @@ from .optimization_adamw_rms import (
     refuse_flattened_parameters,
     root_mean_squares,
 )
+from .optimization_spread import can_spread, over_mesh, over_replicas
 from .pytorch_utils import Conv1D
 from .trainer_optim_args import boolean, fraction, number, parse_typed_optim_args, positive
 from .trainer_utils import check_target_module_exists
@@ -61,22 +62,6 @@ def orthogonalize(matrices: torch.Tensor, steps: int) -> torch.Tensor:
     return x.to(matrices.dtype)
 
 
-def _orthogonalize_sharded(shards: Iterable[torch.Tensor], like: Any, steps: int) -> list[torch.Tensor]:
-    """Orthogonalize the whole matrices that the ranks' `shards` make up, and return this rank's part of each."""
-    from torch.distributed.tensor import DTensor, Replicate
-
-    mesh, placements = like.device_mesh, like.placements
-    whole = [
-        DTensor.from_local(shard, mesh, placements, shape=like.shape, stride=like.stride()).full_tensor()
-        for shard in shards
-    ]
-    # Every rank has the whole result, so taking its part needs no communication.
-    results = (
-        DTensor.from_local(each, mesh, [Replicate()] * mesh.ndim) for each in orthogonalize(torch.stack(whole), steps)
-    )
-    return [each.redistribute(mesh, placements).to_local().to(like.to_local().device) for each in results]
-
-
 class Muon(RMSScaledAdamW):
     """
     Muon, which orthogonalizes each matrix's momentum, for `matrices`, and AdamW for the other parameters. Muon's update
@@ -101,9 +86,16 @@ class Muon(RMSScaledAdamW):
         scale_parameter (`bool`, *optional*, defaults to `False`):
             Whether `lr` is relative to each tensor's RMS, which T5 needs. `matrices` keep the RMS that they had at the
             first step, so their steps do not grow with them. The others are updated as by [`RMSScaledAdamW`].
+        replicas (`torch.distributed.ProcessGroup`, *optional*):
+            Processes that hold the same parameters and gradients, as under DDP. Each matrix is then orthogonalized by
+            one of them, as it is by one of the processes that a DTensor is sharded over.
         kwargs:
             `betas`, `eps`, `weight_decay` and `min_scale`, as for [`RMSScaledAdamW`].
     """
+
+    # Neither is state, so a copy of the optimizer has these values.
+    replicas: Any = None
+    _turn = 0
 
     def __init__(
         self,
@@ -114,6 +106,7 @@ class Muon(RMSScaledAdamW):
         nesterov: bool = True,
         ns_steps: int = 5,
         scale_parameter: bool = False,
+        replicas: Any = None,
         **kwargs: Any,
     ) -> None:
         if not 0 <= momentum < 1 or ns_steps < 1:
@@ -123,6 +116,7 @@ class Muon(RMSScaledAdamW):
             raise ValueError("Each of Muon's `matrices` must have two dimensions. Leave the others to AdamW.")
         super().__init__(params, lr=lr, scale_parameter=scale_parameter, **kwargs)
         self.defaults.update(use_muon=False, momentum=momentum, nesterov=nesterov, ns_steps=ns_steps)
+        self.replicas = replicas
 
         given, self.param_groups = self.param_groups, []
         for group in given:
@@ -160,12 +154,17 @@ class Muon(RMSScaledAdamW):
     def _step_group(self, group: dict[str, Any]) -> None:
         if not group["use_muon"]:
             return super()._step_group(group)
+        self._turn = 0
         for params in batch_alike(group["params"], by_shape=True):
             if new := [param for param in params if not self.state[param]]:
                 # The only wait for the device, and only at the first step.
                 for param, rms in zip(new, root_mean_squares(new).tolist()):
                     self.state[param].update(momentum_buffer=torch.zeros_like(param), scale=rms or _SCALE_OF_ZEROS)
             size = max(1, (_CPU_BATCH if params[0].is_cpu else _DEVICE_BATCH) // params[0].numel())
+            if is_sharded(params[0]):
+                size *= params[0].device_mesh.size()  # type: ignore[attr-defined]
+            elif self.replicas is not None:
+                size *= self.replicas.size()
             for start in range(0, len(params), size):
                 self._step_matrices(params[start : start + size], group)
 
@@ -175,10 +174,17 @@ class Muon(RMSScaledAdamW):
         averages = local_shards(state["momentum_buffer"] for state in states)
         torch._foreach_lerp_(averages, grads, 1 - group["momentum"])
         directions = torch._foreach_lerp(grads, averages, group["momentum"]) if group["nesterov"] else averages
+
+        def work(matrices: list[torch.Tensor]) -> list[torch.Tensor]:
+            return list(orthogonalize(torch.stack(matrices), group["ns_steps"]))
+
         if is_sharded(params[0]):
-            updates = _orthogonalize_sharded(directions, params[0], group["ns_steps"])
+            updates = over_mesh(work, directions, params[0], self._turn)
+        elif self.replicas is not None and can_spread(self.replicas, params[0].device):
+            updates = over_replicas(work, directions, self.replicas, self._turn)
         else:
-            updates = list(orthogonalize(torch.stack(directions), group["ns_steps"]))
+            updates = work(list(directions))
+        self._turn += len(params)
 
         lr, weights = float(group["lr"]), local_shards(params)
         if group["scale_parameter"]:
@@ -199,6 +205,13 @@ _PARSERS = {
 }
 
 
+def _is_replicated(ctx: Any) -> bool:
+    """Whether Trainer will use plain DDP."""
+    args, is_split = ctx.args, any(map(is_sharded, ctx.model.parameters()))
+    is_plain = args.parallelism_config is None and not args.fsdp and not is_split
+    return is_plain and args.parallel_mode.value == "distributed" and args.world_size > 1
+
+
 def get_muon(ctx: OptimizerContext) -> tuple[Any, dict[str, Any]]:
     """[`Trainer`]'s handler of `optim="muon"`."""
     refuse_flattened_parameters(ctx, "muon")
@@ -213,4 +226,6 @@ def get_muon(ctx: OptimizerContext) -> tuple[Any, dict[str, Any]]:
             "`optim='muon'` found no trainable hidden linear layer with "
             f"`optim_target_modules={ctx.args.optim_target_modules!r}`. Change that, or use `optim='adamw_torch'`."
         )
+    if _is_replicated(ctx):
+        optim_args["replicas"] = torch.distributed.group.WORLD
     return Muon, {**ctx.optimizer_kwargs, **ctx.adam_kwargs, **optim_args, "matrices": matrices}

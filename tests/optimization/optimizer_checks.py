@@ -1,15 +1,11 @@
-"""What every optimizer of Trainer's should do. Run as a script under torchrun, this checks sharded training."""
+"""What every optimizer of Trainer's should do."""
 
 import copy
-import sys
 from types import SimpleNamespace
 
+from tests.trainer.ranks_helper import on_ranks
 from transformers import T5Config, Trainer, TrainingArguments, is_torch_available
-from transformers.testing_utils import (
-    execute_subprocess_async,
-    get_torch_dist_unique_port,
-    require_torch_gpu,
-)
+from transformers.testing_utils import require_torch_gpu
 
 
 if is_torch_available():
@@ -123,13 +119,14 @@ class OptimizerChecks:
         with self.assertRaisesRegex(ValueError, "DeepSpeed"):
             Trainer.get_optimizer_cls_and_kwargs(args, tiny_t5())
 
+    def test_deepspeeds_own_optimizer_is_not_given_the_rate(self):
+        trainer = self.trainer()
+        trainer.is_deepspeed_enabled = True
+        with self.assertRaisesRegex(ValueError, "FSDP2"):
+            trainer._prepare_for_training(6, None, None)
+
     def test_two_ranks(self):
-        launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node=2"]
-        arguments = [self.get_auto_remove_tmp_dir(), *(f"{name}={value}" for name, value in self.flags.items())]
-        port = f"--master_port={get_torch_dist_unique_port()}"
-        env = {**self.get_env(), "CUDA_VISIBLE_DEVICES": ""}
-        result = execute_subprocess_async([*launcher, port, __file__, *arguments], env=env)
-        self.assertIn("Sharded steps agree", "\n".join(result.stdout))
+        on_ranks(2, check_ranks, self.get_auto_remove_tmp_dir(), self.flags)
 
 
 def check_ddp(folder, flags):
@@ -179,10 +176,6 @@ def check_fsdp2(folder, flags):
         assert torch.equal(again.to_local(), actual.to_local()), "A sharded checkpoint resumed differently"
 
 
-if __name__ == "__main__":
-    flags = dict(argument.split("=", 1) for argument in sys.argv[2:])
-    check_ddp(sys.argv[1], flags)
-    check_fsdp2(sys.argv[1], flags)
-    print("Sharded steps agree")
-    torch.distributed.barrier()
-    torch.distributed.destroy_process_group()
+def check_ranks(folder, flags):
+    check_ddp(folder, flags)
+    check_fsdp2(folder, flags)

@@ -8,12 +8,20 @@ from transformers.testing_utils import TestCasePlus, require_torch, slow
 if is_torch_available():
     import torch
 
-    from transformers import RMSScaledAdamW
+    from transformers import RMSScaledAdamW, Trainer
 
 
 @require_torch
 class RMSScaledAdamWTest(OptimizerChecks, TestCasePlus):
     flags = {"optim": "adamw_rms"}
+
+    def test_scaled_adafactor_is_refused_on_flat_buffers_too(self):
+        args = self.trainer(optim="adafactor").args
+        args.fsdp_plugin_args = {"fsdp_version": 1}
+        Trainer.get_optimizer_cls_and_kwargs(args)
+        args.optim_args = "scale_parameter=True"
+        with self.assertRaisesRegex(ValueError, "FSDP2"):
+            Trainer.get_optimizer_cls_and_kwargs(args)
 
     @slow
     def test_two_ranks(self):

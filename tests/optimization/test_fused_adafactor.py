@@ -3,6 +3,7 @@ from unittest.mock import patch
 
 from parameterized import parameterized
 
+from tests.trainer.ranks_helper import on_ranks
 from transformers import is_torch_available
 from transformers.testing_utils import TestCasePlus, require_torch, require_torch_gpu
 
@@ -54,8 +55,33 @@ def train(optimizer, steps):
     return params_of(optimizer), optimizer.state_dict()["state"]
 
 
+def check_sharded_steps():
+    from torch.distributed.tensor import Shard, distribute_tensor
+
+    torch.distributed.init_process_group("gloo")
+    mesh = torch.distributed.init_device_mesh("cpu", (2,))
+
+    def shard(tensor):
+        return distribute_tensor(tensor.detach().clone(), mesh, [Shard(0)]) if tensor.ndim else tensor.detach().clone()
+
+    for _, options in OPTIONS:
+        whole = make(Adafactor, options)
+        sharded = FusedAdafactor([torch.nn.Parameter(shard(param)) for param in params_of(whole)], **options)
+        for step in range(4):
+            set_gradients(whole, step)
+            for param, part in zip(params_of(whole), params_of(sharded)):
+                part.grad = None if param.grad is None else shard(param.grad)
+            whole.step()
+            sharded.step()
+        found = [part.full_tensor() if part.ndim else part for part in params_of(sharded)]
+        torch.testing.assert_close(found, params_of(whole), atol=1e-6, rtol=1e-5)
+
+
 @require_torch
 class FusedAdafactorTest(TestCasePlus):
+    def test_equals_adafactor_on_sharded_tensors(self):
+        on_ranks(2, check_sharded_steps)
+
     @parameterized.expand(OPTIONS)
     def test_equals_adafactor(self, _, options):
         expected = train(make(Adafactor, options), range(7))

@@ -3,6 +3,7 @@ from unittest import mock
 from parameterized import parameterized
 
 from tests.optimization.optimizer_checks import OptimizerChecks, give_gradients, tiny_t5
+from tests.trainer.ranks_helper import on_ranks
 from transformers import BertConfig, GPT2Config, is_torch_available
 from transformers.testing_utils import TestCasePlus, require_peft, require_torch
 
@@ -18,9 +19,41 @@ def matrix_names(model, *args):
     return {name for name, param in model.named_parameters() if param in chosen}
 
 
+def count_orthogonalized():
+    """The matrices that this rank works on in a step, if they are replicated, sharded, or both."""
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+    torch.distributed.init_process_group("gloo")
+    ranks = torch.distributed.get_world_size()
+    line, square = (torch.distributed.init_device_mesh("cpu", shape) for shape in ((ranks,), (2, ranks // 2)))
+
+    def step(place, **options):
+        torch.manual_seed(0)
+        params = [torch.nn.Parameter(place(torch.randn(shape))) for shape in [(7, 5)] * 5 + [(3, 9)] * 3]
+        for param in params:
+            param.grad = place(torch.randn(param.shape))
+        with mock.patch.object(optimization_muon, "orthogonalize", wraps=optimization_muon.orthogonalize) as calls:
+            Muon(params, params, lr=0.1, scale_parameter=True, **options).step()
+        whole = [param.full_tensor() if hasattr(param, "full_tensor") else param for param in params]
+        return whole, sum(len(call.args[0]) for call in calls.call_args_list)
+
+    expected, _ = step(torch.clone)
+    results = [
+        step(torch.clone, replicas=torch.distributed.group.WORLD),
+        step(lambda tensor: distribute_tensor(tensor, line, [Shard(0)])),
+        step(lambda tensor: distribute_tensor(tensor, square, [Replicate(), Shard(0)])),
+    ]
+    torch.testing.assert_close([weights for weights, _ in results], [expected] * 3)
+    return [count for _, count in results]
+
+
 @require_torch
 class MuonTest(OptimizerChecks, TestCasePlus):
     flags = {"optim": "muon", "optim_args": "scale_parameter=True"}
+
+    @parameterized.expand([(2,), (4,)])
+    def test_each_matrix_is_orthogonalized_by_one_rank(self, ranks):
+        self.assertEqual(on_ranks(ranks, count_orthogonalized), [[8 // ranks] * 3] * ranks)
 
     @parameterized.expand([(nesterov, dtype) for nesterov in (True, False) for dtype in ("float32", "bfloat16")])
     def test_agrees_with_torchs_muon_and_adamw(self, nesterov, dtype):
