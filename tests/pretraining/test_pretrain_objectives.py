@@ -144,9 +144,8 @@ class ObjectivesTest(PretrainCase):
         with trained_batches() as batches:
             self.train(objective=objective, output_dir="whole")
         for batch in batches:
-            self.assertTrue(
-                torch.equal(batch["labels"].flip(1)[:, -batch["input_ids"].shape[1] :], batch["input_ids"])
-            )
+            for inputs, mask, labels in zip(batch["input_ids"], batch["attention_mask"], batch["labels"]):
+                self.assertTrue(torch.equal(labels.flip(0)[-mask.sum() :], inputs[mask > 0]))
         self.train(objective=objective, kill_at=4)
         self.assert_refused("objective", self.call, resume_from_checkpoint="out")
         self.train(objective=objective)

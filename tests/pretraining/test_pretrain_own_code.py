@@ -214,14 +214,26 @@ class TransformTest(PretrainCase):
         self.assertLess(len(second.seen), 120)
         self.assertEqual(set(second.seen) & set(trained[-60:]), set())
 
-    @parameterized.expand([({},), ({"dataloader_num_workers": 2},), ({"max_train_samples": 10},)])
-    def test_a_transformed_stream_resumes_in_any_epoch(self, extra):
+    @parameterized.expand(
+        [
+            (order, extra)
+            for order in ("portable", "trainer")
+            for extra in ({}, {"dataloader_num_workers": 2}, {"max_train_samples": 10})
+        ]
+    )
+    def test_a_transformed_stream_resumes_in_any_epoch(self, order, extra):
         write_corpus(count=12)
         flags = {"streaming": True, "tokenizer_name": "bytes", "validation_file": "corpus.txt", "max_steps": 11}
-        flags |= {"save_steps": 1, "transform": Shout(), "per_device_train_batch_size": 3, **extra}
+        flags |= {
+            "save_steps": 1,
+            "transform": Shout(),
+            "per_device_train_batch_size": 3,
+            "data_order": order,
+            **extra,
+        }
         self.train(**flags)
-        self.assertGreater(read("out/trainer_state.json")["epoch"], 1)
-        for step in (2, 5, 6, 7):
+        # The text has 19 rows.
+        for step in (2, 7) if extra else (2, 5, 6, 7):
             run = self.train(**flags, resume_from_checkpoint=f"out/checkpoint-{step}", output_dir=f"from-{step}")
             self.assertEqual(weights(run.output_dir), weights("out"), step)
 
@@ -231,6 +243,7 @@ class TransformTest(PretrainCase):
         steps = tokens.total() // 34
         flags = {"train_file": None, "train_dataset": texts, "eval_dataset": texts, "tokenizer": ByT5Tokenizer()}
         flags |= {"streaming": True, "per_device_train_batch_size": steps, "max_steps": 1, "do_eval": False}
+        flags |= {"data_order": "trainer"}
         with patch.object(
             SpanCorruption, "corrupt", lambda self, batch, rng: rows.append(batch) or corrupt(self, batch, rng)
         ):

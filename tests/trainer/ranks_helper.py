@@ -9,6 +9,13 @@ import time
 from pathlib import Path
 
 
+# A module that is not there is passed over.
+_PRELOADED = [
+    *(f"torch.{name}" for name in ("_dynamo", "distributed.checkpoint", "distributed.fsdp")),
+    *(f"transformers.{name}" for name in ("trainer", "models.t5.modeling_t5", "pretraining.run", "testing_utils")),
+]
+
+
 def _run_rank(function, args, environment, answer):
     os.environ.clear()
     os.environ.update(environment)
@@ -21,7 +28,7 @@ def _run_rank(function, args, environment, answer):
 def start_ranks(count, function, args, folder, per_node=None):
     """Starts `function(*args)` as torchrun would. Each rank's result goes to a file in `folder`."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["transformers.trainer", "torch.distributed.fsdp", function.__module__])
+    context.set_forkserver_preload(_PRELOADED)
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free.getsockname()[1], "WORLD_SIZE": count}

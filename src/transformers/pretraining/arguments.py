@@ -78,6 +78,25 @@ class RunArguments:
     fast_training: bool = field(
         default=True, metadata={"help": "Use the fast training step. On a GPU it compiles, and is off unless given."}
     )
+    total_batch_size: int | None = field(
+        default=None, metadata={"help": "Rows per step on all devices together. The accumulation follows from it."}
+    )
+    data_order: Literal["portable", "trainer"] = field(
+        default="portable",
+        metadata={"help": "portable gives a step the same rows on any hardware. trainer uses Trainer's data loader."},
+    )
+    stream_lanes: int | None = field(
+        default=None,
+        metadata={
+            "help": "The parts that a stream is read in. The processes should divide it. It follows from the batch."
+        },
+    )
+    save_minutes: float = field(
+        default=0.0, metadata={"help": "Save a checkpoint this often. With --save_steps, whichever comes first."}
+    )
+    prepare_only: bool = field(
+        default=False, metadata={"help": "Train the tokenizer and prepare the text, on the CPU, and stop there."}
+    )
     overwrite_output_dir: bool = field(
         default=False, metadata={"help": "Replace an earlier run in --output_dir, and delete its checkpoints."}
     )

@@ -16,6 +16,7 @@ from .objectives.catalog import OBJECTIVES, noise_defaults
 from .outputs import PLOT_NAME
 from .plan import Plan
 from .record import RunRecord
+from .sharding import own_class
 
 
 # They belong to one person's machine or account.
@@ -77,7 +78,7 @@ def write_card(
     metrics: dict[str, float],
     data: PackedCorpus,
 ) -> None:
-    args, noise, class_name = plan.training, plan.objective, type(model).__name__
+    args, noise, class_name = plan.training, plan.objective, own_class(model).__name__
     kind = noise.objective if noise.objective in OBJECTIVES else None
     header = {
         "library_name": "transformers",
@@ -89,7 +90,7 @@ def write_card(
     transform = record.flags.get("transform") or record.objects.get("transform")
     recipe = {name: value for name in ("optim", "optim_args") if (value := record.plan.get(name))}
     precision = "bf16" if args.bf16 else "fp16" if args.fp16 else "fp32"
-    rows = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+    rows = plan.step_rows
     settings = {name: getattr(noise, name) for name in noise_defaults(kind)}
     facts = [
         f"Text: {_code(corpus)}" + (f", passed through {_code(transform)}" if transform else ""),
@@ -115,7 +116,7 @@ def write_card(
     ]
     use = 'from transformers import AutoModelForSeq2SeqLM, AutoTokenizer\n\nfolder = "path/to/this/model"\n'
     use += "tokenizer = AutoTokenizer.from_pretrained(folder)\n"
-    is_own = not type(model).__module__.startswith("transformers.")
+    is_own = not own_class(model).__module__.startswith("transformers.")
     if hasattr(model.config, "auto_map"):
         use += "model = AutoModelForSeq2SeqLM.from_pretrained(folder, trust_remote_code=True)"
     elif is_own:

@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from .flags import Flags, declared_defaults, spell, without
+from .flags import Flags, declared_defaults, hardware_flags, spell, without
 from .limits import check_flags
 from .overrides import LIVE_OVERRIDES, parse_overrides
 from .own_code import code_flags, has_consent
@@ -22,6 +22,7 @@ _ALTERNATIVES = (
     _LENGTH_FLAGS,
     ("train_file", "dataset_name"),
     ("source_weights", "sampling_alpha"),
+    ("total_batch_size", "gradient_accumulation_steps"),
     ("bf16", "fp16", "dtype"),
     ("eval_strategy", "evaluation_strategy"),
 )
@@ -34,6 +35,7 @@ _FIXED = {
     "objective": "the losses before and after would be of different tasks",
     "hold_out": "the validation text would be text that was trained on",
     **dict.fromkeys(("optim", "optim_args", "optim_target_modules"), "the checkpoint holds that optimizer's state"),
+    **dict.fromkeys(("data_order", "stream_lanes"), "the checkpoint's place in the data belongs to it"),
     "do_train": "a resume trains",
 }
 # Flags that start like this change how a run goes about its work, and not its result.
@@ -100,6 +102,9 @@ class Amendment:
         ended |= {"dataset_config_name"} if "train_file" in given else set()
         # A model or a tokenizer only has to fit the checkpoint, so the flags that described it stay.
         ended |= {flag for name in request.objects.keys() - {*_MODELS, "tokenizer"} for flag in RIVALS[name]}
+        if "resume_from_checkpoint" not in request.flags:
+            # The command is the run's own, so what it leaves out is not wanted on this hardware.
+            ended |= hardware_flags(earlier.flags)
         self.flags = without(earlier.flags, ended) | given
         self.objects = {
             name: text for name, text in earlier.objects.items() if not given.keys() & RIVALS.get(name, ())
@@ -135,7 +140,8 @@ class Amendment:
         """Raises if it changes anything that would have mattered only to steps that are all taken."""
         is_finished = self.earlier.stage == "finished"
         for name, (old, new) in self.changes.items():
-            if not name.startswith(_HOW if is_finished else (*_HOW, *_AFTER_TRAINING)):
+            is_idle = name in hardware_flags(self.earlier.plan | self.plan)
+            if not is_idle and not name.startswith(_HOW if is_finished else (*_HOW, *_AFTER_TRAINING)):
                 raise ValueError(
                     f"{_told(name, old, new)}, but the run in {self.home} has done all its steps. Raise --max_steps "
                     "too, or name an earlier checkpoint. To score the model again, pass --model_name_or_path and "

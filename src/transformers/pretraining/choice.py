@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ..trainer_resume.checkpoints import check_checkpoint, find_whole_checkpoint
 from .changes import Amendment
-from .flags import Flags, without
+from .flags import Flags, hardware_flags, without
 from .outputs import RECORD_NAME, RESULT_NAMES, STATE_NAME, checkpoint_step, checkpoints_in, is_output_file
 from .plan import DEFAULT_OUTPUT_DIR, derive
 from .record import RunRecord, Stage
@@ -80,6 +80,10 @@ class _Source:
 
 def _absolute(path: str) -> Path:
     return Path(path).expanduser().resolve()
+
+
+def _are_alike(before: Flags, now: Flags) -> bool:
+    return without(before, hardware_flags(before)) == without(now, hardware_flags(now))
 
 
 def _step_of(checkpoint: str | Path) -> int:
@@ -161,8 +165,8 @@ class Chooser:
         if path != self.wanted and record.asked_for != self.wanted.name:
             return False
         if self.source:
-            return record.command == request.command
-        if record.flags != request.run_flags:
+            return _are_alike(record.command, request.command)
+        if not _are_alike(record.flags, request.run_flags):
             return False
         # A job that is started again must not delete its own checkpoints, though its command says to overwrite.
         is_finished = record.stage == "finished"
@@ -283,8 +287,12 @@ class Chooser:
                     raise ValueError(f"--overwrite_output_dir would delete --{name} {text}. Use another --output_dir.")
 
 
+class NothingToResume(ValueError):
+    """Where a resume was asked for, there is no checkpoint."""
+
+
 def _nothing_to_resume(path: Path) -> ValueError:
-    return ValueError(
+    return NothingToResume(
         f"{path} holds no checkpoint that is whole. Leave out --resume_from_checkpoint to start afresh, or name a "
         "saved model in --model_name_or_path to train it further."
     )

@@ -22,6 +22,7 @@ class Family:
         training_inputs (`dict`): What its `forward` needs, to return the whole training loss.
         muon_modules (`str`, *optional*): A pattern for the linear layers that Muon takes, if not all hidden ones.
         offset_norms (`str`, *optional*): The class of norms that store their weight less 1, so that it starts at 0.
+        has_experts (`bool`): Whether a batch may leave some of its weights without a gradient.
     """
 
     objective: str
@@ -32,6 +33,7 @@ class Family:
     training_inputs: dict[str, Any] = field(default_factory=dict)
     muon_modules: str | None = None
     offset_norms: str | None = None
+    has_experts: bool = False
 
 
 def _initialize_switch(model: Any) -> None:
@@ -64,6 +66,7 @@ FAMILIES = {
         initialize=_initialize_switch,
         training_inputs={"output_router_logits": True},
         muon_modules=r"(?!.*\.router\.).*",
+        has_experts=True,
     ),
     "t5gemma": Family("span", "bos", has_uneven_scales=False, offset_norms="T5GemmaRMSNorm"),
     **dict.fromkeys(("bart", "mbart"), BART),

@@ -35,8 +35,13 @@ GROUPS: tuple[Any, ...] = (
 )
 FILE_SUFFIXES = (".json", ".yaml", ".yml")
 SECRETS = ("token", "hub_token")
-# These say where a run is, not what it is.
-PLACE = ("output_dir", "resume_from_checkpoint", "overwrite_output_dir")
+# These say where a run is, or how far to take it, and not what it is.
+PLACE = ("output_dir", "resume_from_checkpoint", "overwrite_output_dir", "prepare_only")
+# With --total_batch_size, flags that start like this fit a run to its hardware, and do not make it another run.
+_HARDWARE = (
+    "activation_checkpointing auto_find_batch_size dataloader_m dataloader_num dataloader_p ddp_ fsdp per_device_ "
+    "save_minutes save_on_each_node use_cpu"
+).split()
 
 _KIND_NAMES = {
     bool: "true or false",
@@ -68,6 +73,10 @@ def declared_defaults() -> Flags:
 
 def without(flags: Mapping[str, Any], names: Any) -> Flags:
     return {name: value for name, value in flags.items() if name not in names}
+
+
+def hardware_flags(flags: Mapping[str, Any]) -> set[str]:
+    return {name for name in flags if "total_batch_size" in flags and name.startswith(tuple(_HARDWARE))}
 
 
 def part_of(flags: Mapping[str, Any], group: Any, **extra: Any) -> Any:
@@ -130,6 +139,8 @@ def normalize(flags: Mapping[str, Any]) -> Flags:
                 raise ValueError(
                     f"--{name} must be made of text and numbers, so that the run can record it."
                 ) from None
+    if str(normal.get("fsdp")).lower() in ("true", "false"):
+        normal["fsdp"] = str(normal["fsdp"]).lower() == "true"
     resume = normal.pop("resume_from_checkpoint", False)
     if str(resume).lower() != "false":
         normal["resume_from_checkpoint"] = "true" if str(resume).lower() == "true" else resume

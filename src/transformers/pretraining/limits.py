@@ -21,7 +21,7 @@ _FLAGS: dict[str, tuple[float, float]] = {
     "num_train_epochs": (1e-9, 10**6),
     "per_device_train_batch_size": (1, _MILLION),
     "per_device_eval_batch_size": (1, _MILLION),
-    "gradient_accumulation_steps": (1, _MILLION),
+    **dict.fromkeys(("gradient_accumulation_steps", "total_batch_size", "stream_lanes"), (1, _MILLION)),
     "eval_accumulation_steps": (1, math.inf),
     "shuffle_buffer_size": (1, 10**8),
     "dataloader_num_workers": (0, 1024),
@@ -30,7 +30,7 @@ _FLAGS: dict[str, tuple[float, float]] = {
     **dict.fromkeys(("adam_beta1", "adam_beta2"), (0, 1)),
     **dict.fromkeys(("seed", "data_seed"), (0, 2**32 - 1)),
     **dict.fromkeys(("learning_rate", "weight_decay", "adam_epsilon", "z_loss"), (0, math.inf)),
-    **dict.fromkeys(("warmup_steps", "logging_steps", "eval_steps", "save_steps"), (0, math.inf)),
+    **dict.fromkeys(("warmup_steps", "logging_steps", "eval_steps", "save_steps", "save_minutes"), (0, math.inf)),
 }
 _CONFIG: dict[str, tuple[float, float]] = {
     "vocab_size": (1, 2**24),

@@ -18,6 +18,7 @@ from ..modeling_utils import PreTrainedModel
 from ..models.auto.configuration_auto import CONFIG_MAPPING, AutoConfig
 from ..models.auto.modeling_auto import MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES, AutoModelForSeq2SeqLM
 from ..tokenization_utils_base import PreTrainedTokenizerBase
+from ..trainer_resume.layouts import SHARDED_MODEL_NAME, load_by_name
 from ..utils import CONFIG_NAME, GENERATION_CONFIG_NAME
 from .arguments import ModelArguments
 from .families import FAMILIES, family_of, library_type
@@ -159,6 +160,8 @@ class ModelBuilder:
     def build(self, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> Any:
         """The model that a run begins with."""
         if source := self.args.model_name_or_path:
+            if Path(source, SHARDED_MODEL_NAME).is_dir():
+                return self._from_shards(config, source)
             loader = self.own_class or AutoModelForSeq2SeqLM
             model = loader.from_pretrained(source, config=config, dtype=torch.float32, **self.hub, **self._trust)
             return _with_decoder_cache(model)
@@ -187,8 +190,14 @@ class ModelBuilder:
             model.generation_config = GenerationConfig.from_pretrained(folder)
         return model
 
+    def _from_shards(self, config: PreTrainedConfig, folder: str) -> Any:
+        load_by_name(model := self.rebuild(config, folder), folder)
+        return model
+
     def load(self, folder: str) -> Any:
         """The model in `folder` or on the Hub, for use."""
+        if Path(folder, SHARDED_MODEL_NAME).is_dir():
+            return self._from_shards(self._load_config(folder), folder).eval()
         loader = self.own_class or AutoModelForSeq2SeqLM
         return loader.from_pretrained(folder, config=self._load_config(folder), **self.hub, **self._trust)
 

@@ -14,9 +14,11 @@ from ..training_args import TrainingArguments
 from ..utils import is_torch_xla_available
 from .arguments import ModelArguments, ObjectiveArguments, RunArguments
 from .families import family_of
-from .flags import Flags, part_of, read_flags_file
+from .flags import Flags, part_of, read_flags_file, without
 from .objectives.catalog import check_objective, noise_defaults
+from .order.batch_size import split_step
 from .recipes import RECIPES, with_recipe
+from .report import say, warn
 
 
 DEFAULT_OUTPUT_DIR = "t5-mlm"
@@ -31,6 +33,10 @@ _DEMONSTRATION = {
 }
 # What sets up the processes, which has to be done before they can agree on anything else.
 _LAUNCH_FLAGS = ("use_cpu", "ddp_backend", "ddp_timeout", "deepspeed", "accelerator_config")
+# What a machine without GPUs, which only prepares the text, might refuse.
+_DEVICE_FLAGS = (
+    "bf16 fp16 tf32 bf16_full_eval fp16_full_eval fsdp fsdp_config deepspeed ddp_backend parallelism_config total_batch_size"
+).split()
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,25 @@ class Plan:
     objective: ObjectiveArguments
     run: RunArguments
     training: TrainingArguments
+
+    @property
+    def step_rows(self) -> int:
+        """The rows of a step, in all processes together."""
+        args = self.training
+        return self.run.total_batch_size or args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+
+
+def _flag_of_trainers_loader(flags: Flags) -> str | None:
+    """One that only Trainer's own data loader can follow."""
+    config = flags.get("accelerator_config") or {}
+    is_about_batches = any(word in str(config) for word in ("_batches", "_sampler", "num_steps"))
+    asked = {
+        "train_sampling_strategy": flags.get("train_sampling_strategy", "random") != "random",
+        "dataloader_in_order": flags.get("dataloader_in_order") is False,
+        "accelerator_config": is_about_batches or (isinstance(config, str) and not config.startswith("{")),
+        "parallelism_config": bool(flags.get("parallelism_config")),
+    }
+    return next((name for name, is_asked in asked.items() if is_asked), None)
 
 
 def derive(given: Flags, objects: Collection[str] = (), model_type: str = "t5") -> Flags:
@@ -74,6 +99,9 @@ def derive(given: Flags, objects: Collection[str] = (), model_type: str = "t5") 
         defaults |= _DEMONSTRATION
     if "eval_steps" in flags:
         defaults["eval_strategy"] = "steps"
+    defaults["data_order"] = "trainer" if _flag_of_trainers_loader(flags) else "portable"
+    if flags.get("save_minutes") and not flags.keys() & {"save_steps", "load_best_model_at_end"}:
+        defaults["save_strategy"] = "no"
     # Asking only for a pretrained model's evaluation is the one way to get no training without saying so.
     defaults["do_train"] = not (is_continued and present & {"do_eval", "do_predict"})
     return defaults | with_recipe(flags, is_continued, family) | {"objective": objective}
@@ -92,9 +120,17 @@ def hardware_defaults(flags: Flags) -> Flags:
     }
 
 
+def _for_this_machine(flags: Flags) -> Flags:
+    # `TrainingArguments` changes the dicts that it is given.
+    flags = deepcopy(flags)
+    if flags.get("prepare_only"):
+        flags = without(flags, _DEVICE_FLAGS) | {"use_cpu": True}
+    return hardware_defaults(flags) | flags
+
+
 def launch_processes(flags: Flags) -> TrainingArguments:
     """Connects this process to the others, if there are any. Only its place among them is to be read from the result."""
-    flags = hardware_defaults(flags) | deepcopy(flags)
+    flags = _for_this_machine(flags)
     return TrainingArguments(DEFAULT_OUTPUT_DIR, **{name: flags[name] for name in _LAUNCH_FLAGS if name in flags})
 
 
@@ -106,17 +142,50 @@ def _without_dispatch(config: dict[str, Any] | str | None) -> dict[str, Any]:
     return {**settings, "dispatch_batches": False}
 
 
-def make_plan(values: Flags, objects: Collection[str]) -> Plan:
-    """Turns the result of `derive` into a plan, and refuses values that cannot work together."""
-    # `TrainingArguments` changes the dicts that it is given.
-    values = hardware_defaults(values) | deepcopy(values)
+def _fit_to_processes(values: Flags, processes: int, share_a_disk: bool) -> None:
+    if values.get("fsdp") and processes == 1:
+        say("There is one process, so --fsdp has nothing to shard. To use several, start them with torchrun.")
+        values |= {"fsdp": None, "fsdp_config": None}
+    if not share_a_disk:
+        say("The nodes share no disk, so each keeps a copy of the run.")
+    if values.get("save_on_each_node", not share_a_disk) == share_a_disk:
+        warn(
+            f"--save_on_each_node is not followed, since the processes write to {'one disk' if share_a_disk else 'several'}."
+        )
+    # A run always saves on a signal, and in its own way.
+    values |= {"save_on_each_node": not share_a_disk, "enable_jit_checkpoint": False}
 
-    if values.get("streaming") and values["objective"] != "span":
+
+def _set_batches(values: Flags, run: RunArguments, args: TrainingArguments) -> None:
+    if name := _flag_of_trainers_loader(values):
+        if run.data_order == "portable":
+            raise ValueError(f"--{name} is for Trainer's own data loader. Drop it, or pass --data_order trainer.")
+        if run.total_batch_size:
+            raise ValueError(f"With --{name}, a step's rows depend on the hardware. Drop it, or --total_batch_size.")
+    if run.stream_lanes and not (values.get("streaming") and run.data_order == "portable"):
+        raise ValueError("--stream_lanes needs --streaming, and the portable --data_order. Drop it.")
+    if run.total_batch_size:
+        if "gradient_accumulation_steps" in values:
+            raise ValueError("--total_batch_size sets the accumulation. Drop it, or --gradient_accumulation_steps.")
+        devices = args.world_size * max(args.n_gpu, 1)
+        split = split_step(run.total_batch_size, devices, args.per_device_train_batch_size)
+        args.per_device_train_batch_size, args.gradient_accumulation_steps = split
+
+
+def make_plan(values: Flags, objects: Collection[str], processes: int = 1, share_a_disk: bool = True) -> Plan:
+    """Turns the result of `derive` into a plan, and refuses values that cannot work together."""
+    values = _for_this_machine(values)
+    _fit_to_processes(values, processes, share_a_disk)
+    given = dict(values)
+    if values.get("streaming") and values["objective"] != "span" and values["data_order"] == "trainer":
         values["accelerator_config"] = _without_dispatch(values.get("accelerator_config"))
     corpus = part_of(values, CorpusArguments, has_dataset="train_dataset" in objects)
     others = (part_of(values, group) for group in (ObjectiveArguments, RunArguments, TrainingArguments))
     plan = Plan(part_of(values, ModelArguments), corpus, *others)
     args = plan.training
+    _set_batches(given, plan.run, args)
+    if args.fsdp_plugin_args and "state_dict_type" not in str(args.fsdp_config) and not args.save_only_model:
+        args.fsdp_plugin_args["state_dict_type"] = "SHARDED_STATE_DICT"
     if not (args.do_train or args.do_eval or args.do_predict):
         raise ValueError("With --do_train and --do_eval both false there is nothing to do. Drop one of them.")
     if args.do_train and corpus.streaming and args.max_steps <= 0:

@@ -159,7 +159,7 @@ class Request:
     @property
     def command(self) -> Flags:
         """The flags that may be written down."""
-        return without(self.flags, SECRETS)
+        return without(self.flags, (*SECRETS, "prepare_only"))
 
     @property
     def run_flags(self) -> Flags:

@@ -78,13 +78,16 @@ def _inherited(flags: Flags, request: Request) -> Flags:
     return {name: value for name, value in record.plan.items() if name in names - flags.keys()}
 
 
-def _is_first_releases(checkpoint: str | None) -> bool:
+def _told_by_position(checkpoint: str | None) -> Flags:
+    """What a checkpoint without a record was saved under, where that may not be today's default."""
+    if checkpoint is None:
+        return {}
     try:
-        return (
-            checkpoint is not None and json.loads(Path(checkpoint, "data_state_0.json").read_bytes())["version"] == 1
-        )
-    except (OSError, KeyError, ValueError):
-        return False
+        position = json.loads(Path(checkpoint, "data_state_0.json").read_bytes())
+        flags = {} if "rows" in position["loader"] else {"data_order": "trainer"}
+        return flags | ({"hold_out": "head"} if position["version"] == 1 else {})
+    except (OSError, KeyError, TypeError, ValueError):
+        return {"data_order": "trainer"}
 
 
 def _model_type(request: Request, checkpoint: str | None) -> str:
@@ -96,7 +99,7 @@ def _model_type(request: Request, checkpoint: str | None) -> str:
 
 def resolve_anew(request: Request, folder: Path, is_resumed: bool = False, checkpoint: str | None = None) -> Resolved:
     """For a new run in `folder`, or one that `is_resumed` from a `checkpoint` without a record."""
-    flags = ({"hold_out": "head"} if _is_first_releases(checkpoint) else {}) | request.run_flags
+    flags = _told_by_position(checkpoint) | request.run_flags
     inherited = _inherited(flags, request)
     model_type = _model_type(request, checkpoint)
     plan = derive(inherited | flags | ({"do_train": True} if is_resumed else {}), request.objects, model_type)

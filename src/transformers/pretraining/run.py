@@ -3,17 +3,19 @@
 import json
 import os
 from collections.abc import Callable
-from functools import cached_property
+from contextlib import ExitStack, closing
+from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
-
-from accelerate.utils import broadcast_object_list
 
 from ..modeling_utils import PreTrainedModel
 from ..models.auto.tokenization_auto import AutoTokenizer
 from ..tokenization_utils_base import PreTrainedTokenizerBase
 from ..trainer_callback import TrainerCallback
+from .agreement import agree_on_start
 from .arguments import ModelArguments
 from .choice import Chooser, Start, recorded_flags
+from .disks import Disks
 from .fitting import fit_to_tokenizer
 from .flags import part_of
 from .models import ModelBuilder, left_ordinary, load_weights, require_same_class
@@ -24,14 +26,16 @@ from .record import RunRecord
 from .report import say
 from .request import Request, mark_as_pretrained
 from .run_folder import RunFolder, is_torn
+from .signals import Preempted
 from .stages import Stages
+from .team import Team
 
 
 class PretrainingRun:
     """
     What [`pretrain`] returns.
 
-    - `model`: The trained model, in evaluation mode.
+    - `model`: The trained model, in evaluation mode. After `prepare_only` it is `None`.
     - `tokenizer`: Its tokenizer.
     - `metrics`: The results of training and of evaluation, as in `all_results.json`.
     - `output_dir`: Where all of these were saved. It is not the folder asked for if that one was taken.
@@ -95,58 +99,64 @@ def pretrain(
     objects = {"train_dataset": train_dataset, "eval_dataset": eval_dataset, "transform": transform}
     request = Request.gather(flags, model=model, tokenizer=tokenizer, **objects)
     chooser = Chooser(request)
-    folder = start = None
-    try:
-        start = _agree_on_start(chooser)
-        folder = chooser.folder or RunFolder(start.path)
-        return _recall(request, start) if start.stage == "finished" else _run(request, start, folder, callbacks)
-    except KeyboardInterrupt as interrupt:
-        interrupt.args = (_how_to_continue(start),)
-        raise
-    finally:
-        if held := folder or chooser.folder:
-            held.release()
-
-
-def _agree_on_start(chooser: Chooser) -> Start:
-    """The first process chooses for all, since it alone will change the folder."""
     launch = launch_processes(recorded_flags(chooser.flags) | chooser.flags)
-    if launch.world_size == 1:
-        return chooser.choose()
-    outcome: list[Any] = [None]
-    if launch.process_index == 0:
+    start = None
+    with ExitStack() as cleanup:
+        team = cleanup.enter_context(closing(Team(range(launch.world_size), launch.process_index)))
+        disks = Disks(team, launch.local_process_index, chooser.wanted)
+        cleanup.callback(disks.keepers.close)
+        cleanup.callback(lambda: chooser.folder.release() if chooser.folder else None)
         try:
-            outcome = [chooser.choose()]
-        except (OSError, ValueError) as error:
-            outcome = [error]
-    [start] = broadcast_object_list(outcome)
-    if isinstance(start, Exception):
-        raise start
-    return start
+            start = agree_on_start(chooser, disks)
+            if start.stage == "finished":
+                return _recall(request, start)
+            folder = chooser.folder = chooser.folder or RunFolder(start.path)
+            return _run(request, start, folder, disks, callbacks)
+        except KeyboardInterrupt as interrupt:
+            interrupt.args = (_how_to_continue(start),)
+            raise
 
 
-def _run(request: Request, start: Start, folder: RunFolder, callbacks: list[TrainerCallback] | None) -> PretrainingRun:
+def _run(
+    request: Request, start: Start, folder: RunFolder, disks: Disks, callbacks: list[TrainerCallback] | None
+) -> PretrainingRun:
     place = {"output_dir": str(start.path), "resume_from_checkpoint": start.checkpoint}
-    plan = make_plan(start.resolved.values | place, start.resolved.record.objects)
-    if plan.training.should_save and not folder.is_locked:
-        # With `save_on_each_node`, this succeeds once for each disk.
-        folder.lock()
+    plan = make_plan(start.resolved.values | place, start.resolved.record.objects, disks.team.size, disks.is_shared)
+    if disks.keepers.rank >= 0 and not folder.is_locked and not folder.lock():
+        raise ValueError(f"{start.path} is in use by a run that is still going. Use another --output_dir.")
     if not plan.training.do_train:
         say("Only evaluating. Add --do_train to train as well.")
-    stages = Stages(request, start, plan, folder)
-    stages.prepare(callbacks)
-    with left_ordinary(model := stages.model):
-        if stages.trains:
-            stages.train()
-        elif start.stage == "trained":
-            stages.recall_training()
-        stages.evaluate()
+    stages = Stages(request, start, plan, folder, disks)
+    stages.prepare_text()
+    tokenizer = stages.tokenizer
+    if plan.run.prepare_only:
+        say(f"\nThe text is prepared. The same command without --prepare_only trains in {start.path}")
+        return PretrainingRun(str(start.path), {}, lambda: (None, tokenizer))
+    stages.prepare_training(callbacks)
+    with left_ordinary(model := stages.model), stages.signals:
+        try:
+            if stages.trains:
+                stages.train()
+            elif start.stage == "trained":
+                stages.recall_training()
+            stages.evaluate()
+        except Preempted:
+            say(
+                f"Stopped by a signal at step {stages.trainer.state.global_step:,}. The same command continues the run."
+            )
+            raise
     if plan.training.do_train:
         mark_as_pretrained(model, start.path)
     saved = "model, its tokenizer and the results" if plan.training.do_train else "results"
     say(f"\nThe {saved} were saved in {start.path}")
-    tokenizer = stages.tokenizer
+    if stages.trainer.is_fsdp_enabled and plan.training.do_train and request.model is None:
+        # A sharded model can only be used by all processes together.
+        return PretrainingRun(str(start.path), stages.metrics, partial(_load, stages.builder, start.path, tokenizer))
     return PretrainingRun(str(start.path), stages.metrics, lambda: (model.eval(), tokenizer))
+
+
+def _load(builder: ModelBuilder, path: Path, tokenizer: PreTrainedTokenizerBase) -> tuple[Any, Any]:
+    return builder.load(str(path)), tokenizer
 
 
 def _recall(request: Request, start: Start) -> PretrainingRun:
@@ -165,7 +175,7 @@ def _recall(request: Request, start: Start) -> PretrainingRun:
         if request.tokenizer is not None and len(request.tokenizer) == len(tokenizer):
             tokenizer = request.tokenizer
         if request.model is None:
-            return ModelBuilder(args, request.code("model_class", flags)).load(str(path)), tokenizer
+            return _load(ModelBuilder(args, request.code("model_class", flags)), path, tokenizer)
         require_same_class(request.model, str(path))
         fit_to_tokenizer(request.model, tokenizer)
         load_weights(request.model, path)

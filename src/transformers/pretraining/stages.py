@@ -1,6 +1,7 @@
 """The work of a run, from the stage that it has reached."""
 
 import json
+import math
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from ..trainer_utils import has_length, set_seed
 from .arguments import IDLE_FLAGS
 from .card import write_card
 from .choice import Start
+from .disks import Disks
 from .families import FAMILIES, family_of
 from .fitting import check_positions, fit_generation, fit_to_tokenizer, try_out, vocabulary_size
 from .flags import declared_defaults, spell
@@ -23,6 +25,7 @@ from .limits import check_config, check_memory
 from .models import ModelBuilder, load_weights, require_same_class
 from .objectives.base import Objective, make_batch
 from .objectives.catalog import build_objective
+from .order.lanes import LaneRows
 from .outputs import CARD_NAME, PLOT_NAME, RECORD_NAME, STATE_NAME
 from .own_code import remember_consent
 from .plan import Plan
@@ -31,23 +34,19 @@ from .recipes import rate_by_width
 from .report import say, warn
 from .request import Request
 from .run_folder import RunFolder
+from .sharding import refuse_layer_drop
+from .signals import Signals
 from .text import RunText
 from .tokenizer_choice import given_tokenizer, stand_in_tokenizer
 from .trainer import PretrainingTrainer
 
 
-class Preempted(SystemExit):
-    """SIGTERM has stopped the run after a checkpoint. The status is that of a process which SIGTERM has killed."""
-
-    def __init__(self) -> None:
-        super().__init__(143)
-
-
 class Stages:
     """All processes go through the stages together. Only one that has locked the `folder` publishes anything."""
 
-    def __init__(self, request: Request, start: Start, plan: Plan, folder: RunFolder) -> None:
+    def __init__(self, request: Request, start: Start, plan: Plan, folder: RunFolder, disks: Disks) -> None:
         self.request, self.start, self.plan, self.folder = request, start, plan, folder
+        self.disks, self.team, self.signals = disks, disks.team, Signals()
         self.record, self.args = start.resolved.record, plan.training
         self.trains = self.args.do_train and start.stage == "training"
         # Where the run's own config and tokenizer are, once it has saved any.
@@ -77,13 +76,26 @@ class Stages:
         config = builder.saved_config(str(self.saved)) if is_saved else builder.config(self.record.model_type)
         check_config(config)
         # The user's own code may not run without weights.
-        if type(config).__module__.startswith("transformers.") and not (builder.own_class or self.args.deepspeed):
+        is_exempt = builder.own_class or self.args.deepspeed or self.plan.run.prepare_only
+        if type(config).__module__.startswith("transformers.") and not is_exempt:
             check_memory(builder.outline(config).num_parameters())
         return config
 
-    def prepare(self, callbacks: list[TrainerCallback] | None) -> None:
+    def _prepare_text(self, tokenizer: PreTrainedTokenizerBase | None) -> None:
+        plan, rows = self.plan, vocabulary_size(self.config)
+        self.tokenizer = tokenizer = tokenizer or self.text.train_tokenizer(rows)
+        self.objective = self._objective(tokenizer, self.config)
+        if not self.saved and self.team.rank == 0:
+            has_weights = self.request.model is not None or plan.model.model_name_or_path
+            self.text.report_fit(tokenizer, rows if has_weights else None, self.trains)
+        self.data = self.text.pack(tokenizer, self.objective.lengths(plan.objective.max_seq_length)[0], self.trains)
+
+    def prepare_text(self) -> None:
         """Checks all that can be checked quickly, and only then turns to the corpus."""
-        plan, args, config = self.plan, self.args, self._config()
+        plan, team, is_leader = self.plan, self.team, self.disks.is_leader
+        self.config = config = self._config()
+        if self.args.fsdp and self.trains:
+            refuse_layer_drop(config)
         for name, reason in IDLE_FLAGS.items():
             if self.record.plan.get(name, declared_defaults()[name]) != declared_defaults()[name]:
                 warn(f"--{name} has no effect: {reason}")
@@ -91,25 +103,44 @@ class Stages:
         if tokenizer is None and (stand_in := stand_in_tokenizer(plan)):
             self._objective(stand_in, config)
 
-        with args.main_process_first(desc="preparing the corpus"):
-            rows = vocabulary_size(config)
-            self.tokenizer = tokenizer = tokenizer or self.text.train_tokenizer(rows)
-            self.objective = objective = self._objective(tokenizer, config)
-            if not self.saved:
-                has_weights = self.request.model is not None or plan.model.model_name_or_path
-                self.text.report_fit(tokenizer, rows if has_weights else None, self.trains)
-            self.data = data = self.text.pack(
-                tokenizer, objective.lengths(plan.objective.max_seq_length)[0], self.trains
+        # Each finds what those before it have made. A node may have a cache of its own.
+        plan.corpus.overwrite_cache &= is_leader
+        for is_its_turn in (team.rank == 0, team.rank > 0 and is_leader, not is_leader):
+            with team.failing_together():
+                if is_its_turn:
+                    self._prepare_text(tokenizer)
+            self.disks.level(self.folder.work, lambda name: name.parts[0].startswith(("tokenizer-", "validation-")))
+        say(self.data.summary())
+        if isinstance(self.data.train, LaneRows):
+            self._report_lanes(self.data.train.lanes)
+        say(f"The objective is {self.objective.name}. {self.objective.summary(plan.objective.max_seq_length)}")
+
+    def _report_lanes(self, lanes: int) -> None:
+        self.record.plan["stream_lanes"] = lanes
+        say(f"  train: streamed in {lanes:,} lanes")
+        processes, workers = self.team.size, self.args.dataloader_num_workers
+        if (readers := processes // math.gcd(lanes, processes)) > 1:
+            warn(
+                f"{processes} processes do not divide {lanes} lanes, so each lane is tokenized by {readers} of them. The "
+                f"rows are the same. A new run can avoid that with --stream_lanes {math.lcm(lanes, processes)}."
             )
-        say(f"{data.summary()}\nThe objective is {objective.name}. {objective.summary(plan.objective.max_seq_length)}")
+        if workers > (own := lanes * readers // processes):
+            warn(f"A process reads {own} of the lanes, so it starts that many workers and not {workers}.")
+
+    def prepare_training(self, callbacks: list[TrainerCallback] | None) -> None:
+        plan, args, data, tokenizer = self.plan, self.args, self.data, self.tokenizer
         if self.trains and "dataloader_drop_last" not in self.record.plan:
             # As in the Flax script, an epoch has only full batches, if there is one.
-            is_short = has_length(data.train) and len(data.train) < args.train_batch_size * args.world_size
-            args.dataloader_drop_last = not is_short
+            rows = plan.step_rows // (args.gradient_accumulation_steps if plan.run.data_order == "trainer" else 1)
+            args.dataloader_drop_last = not has_length(data.train) or len(data.train) >= rows
+        if self.trains and plan.run.total_batch_size:
+            split = f"{args.gradient_accumulation_steps} batch(es) of {args.per_device_train_batch_size}"
+            say(f"A step has {plan.step_rows:,} rows: {split} on each device.")
         if data.shares:
             self._report_shares()
 
-        self.model = model = self._make_model(config)
+        with self.team.failing_together():
+            self.model = model = self._make_model(self.config)
         say(f"The model has {model.num_parameters():,} parameters.")
         if rate := rate_by_width(self.record.plan, family_of(self.record.model_type), model):
             self.record.plan["learning_rate"] = args.learning_rate = rate
@@ -120,6 +151,9 @@ class Stages:
             self.objective,
             self.record,
             self._take_over,
+            run=plan.run,
+            disks=self.disks,
+            signals=self.signals,
             model=model,
             args=args,
             train_dataset=data.train,
@@ -132,8 +166,7 @@ class Stages:
 
     def _report_shares(self) -> None:
         args, data = self.args, self.data
-        batch = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
-        rows = args.max_steps * batch if args.max_steps > 0 else args.num_train_epochs * len(data.train)
+        rows = args.max_steps * self.plan.step_rows if args.max_steps > 0 else args.num_train_epochs * len(data.train)
         table, warnings = describe_shares(data.shares, rows * data.length)
         say(table)
         for warning in warnings:
@@ -202,9 +235,6 @@ class Stages:
         recipe = {name: value for name in ("optim", "optim_args") if (value := record.plan.get(name))}
         say(f"Training with {spell(recipe | {'learning_rate': args.learning_rate})}.")
         metrics = trainer.train(resume_from_checkpoint=self.start.checkpoint).metrics
-        if trainer.was_preempted:
-            say(f"Stopped by SIGTERM at step {trainer.state.global_step:,}. The same command continues the run.")
-            raise Preempted
 
         stoppers = [each for each in trainer.callback_handler.callbacks if isinstance(each, EarlyStoppingCallback)]
         is_done = any(each.early_stopping_patience_counter >= each.early_stopping_patience for each in stoppers)
@@ -212,9 +242,9 @@ class Stages:
         record.was_stopped = record.step < trainer.state.max_steps and not is_done
         if self.folder.is_locked:
             self.folder.clear_staging()
-        trainer.accelerator.wait_for_everyone()
+        self.team.wait()
         trainer.save_model(str(self.folder.staging), _internal_call=True)
-        trainer.accelerator.wait_for_everyone()
+        self.team.wait()
         self._report(
             "train", metrics | ({"train_samples": len(self.data.train)} if has_length(self.data.train) else {})
         )
@@ -256,7 +286,7 @@ class Stages:
             trainer.push_folder()
         if folder.is_locked and args.do_train:
             folder.finish(self.record)
-        trainer.accelerator.wait_for_everyone()
+        self.team.wait()
 
     def _show(self) -> None:
         rows = self.data.validation

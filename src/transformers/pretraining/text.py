@@ -4,26 +4,32 @@ import json
 import shutil
 from collections.abc import Iterable
 from dataclasses import asdict
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ..data.bart_tokenizer_training import train_bart_tokenizer
+from ..data.corpus.arguments import DEFAULT_SHUFFLE_BUFFER_SIZE
+from ..data.corpus.hold_out import HoldOut
 from ..data.corpus.mixing import SourceShare, sample_corpus
 from ..data.corpus.packing import CorpusPacker, PackedCorpus
+from ..data.corpus.rows import probe_stream
 from ..data.corpus.sampling import sample_documents
 from ..data.corpus.sources import Source, Split, is_stream
 from ..data.corpus.splits import TextCorpus, load_text_corpus
 from ..data.corpus.tokenizing import DocumentEncoder
-from ..data.corpus.transforms import transform_documents, transform_split
+from ..data.corpus.transforms import Transform, transform_documents, transform_split
 from ..data.t5_tokenizer_training import CHARACTERS_PER_ID, MAX_CHARACTERS, train_t5_tokenizer
 from ..data.tokenizer_fit import measure_tokenizer_fit
 from ..models.auto.tokenization_auto import AutoTokenizer
 from ..tokenization_utils_base import PreTrainedTokenizerBase
 from ..trainer_utils import set_seed
 from .objectives.catalog import prefix_tokens
+from .order.batch_size import lanes_for
+from .order.lanes import LaneRows, LaneSource
+from .order.shards import FileShards, StreamShards
 from .outputs import WORK_NAME
 from .own_code import digest
 from .plan import Plan
@@ -129,7 +135,9 @@ class RunText:
 
     def pack(self, tokenizer: PreTrainedTokenizerBase, length: int, trains: bool) -> PackedCorpus:
         """The splits that are needed. The others are `None`."""
-        packer = _RunPacker(self, DocumentEncoder(tokenizer), length)
+        packer = (_LanePacker if self.plan.run.data_order == "portable" else _RunPacker)(
+            self, DocumentEncoder(tokenizer), length
+        )
 
         def write_validation(folder: Path) -> None:
             # A run that branches off another has the same rows.
@@ -177,3 +185,37 @@ class _RunPacker(CorpusPacker):
         if self.text.transform is None:
             return super().mixed_stream(used)
         return self._rows(mixed_passages([each[:2] for each in used], self.length, self.args, self.seed))
+
+
+def _encode(encoder: DocumentEncoder, transform: Transform | None, documents: list[str]) -> np.ndarray:
+    return encoder(documents if transform is None else transform_documents(documents, transform))
+
+
+class _LanePacker(_RunPacker):
+    """Streams the training text through lanes."""
+
+    def _source(self, name: str, texts: Split, parts: list[Source], share: float, limit: int | None) -> LaneSource:
+        if self.text.transform is None:
+            probe_stream(texts, self.encoder, self.length, name)
+        if blocks := [block for part in parts for block in part.blocks]:
+            percentage = self.corpus.held_out_percentage
+            return LaneSource(
+                name, FileShards(name, blocks, HoldOut(percentage) if percentage else None), share, limit
+            )
+        return LaneSource(name, StreamShards(texts, self.seed), share, limit)
+
+    def _lanes(self, sources: list[LaneSource]) -> LaneRows:
+        plan, args = self.text.plan, self.args
+        lanes = plan.run.stream_lanes or min(lanes_for(plan.step_rows), args.max_train_samples or plan.step_rows)
+        encode = partial(_encode, self.encoder, self.text.transform)
+        buffer = args.shuffle_buffer_size or DEFAULT_SHUFFLE_BUFFER_SIZE
+        return LaneRows(sources, encode, self.length, lanes, buffer, self.seed)
+
+    def stream(self, texts: Split) -> LaneRows:
+        parts, limit = self.corpus.sources("train"), self.args.max_train_samples
+        return self._lanes([self._source(self.corpus.name, texts, parts, 1.0, limit)])
+
+    def mixed_stream(self, used: list[tuple[Source, SourceShare, int | None]]) -> LaneRows:
+        return self._lanes(
+            [self._source(part.name, part.texts, [part], each.share, limit) for part, each, limit in used]
+        )

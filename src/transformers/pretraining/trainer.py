@@ -12,13 +12,12 @@ from ..trainer import DEFAULT_PROGRESS_CALLBACK
 from ..trainer_callback import PrinterCallback, TrainerCallback, TrainerControl, TrainerState
 from ..trainer_non_finite import NonFiniteLossCallback
 from ..trainer_resume.changes import Changes, Differences
-from ..trainer_resume.whole_checkpoints import JIT_MARK_NAME
 from ..trainer_utils import PREFIX_CHECKPOINT_DIR, TrainOutput
 from ..training_args import TrainingArguments
 from ..utils import hf_api
-from .evaluation import DenoisingTrainer
 from .families import family_of
 from .objectives.base import Objective, ObjectiveCollator
+from .parallel_trainer import ParallelTrainer
 from .record import RunRecord
 from .report import Bars, LogLines, say
 
@@ -52,6 +51,15 @@ class _FlagChanges(Changes):
         say(line)
 
 
+class _ZeroGradients(TrainerCallback):
+    """An expert that no token chose takes its step too. Under FSDP2 it must, so it does on any hardware."""
+
+    def on_pre_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        for group in kwargs["optimizer"].param_groups:
+            for weight in group["params"]:
+                weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
+
+
 def _scale_as_if_one(optimizer: torch.optim.Optimizer, weights: set[Any]) -> None:
     """Steps that are relative to a tensor's size would nearly freeze `weights`, which are stored as their distance from 1."""
     for group in [each for each in optimizer.param_groups if each.get("scale_parameter")]:
@@ -61,7 +69,7 @@ def _scale_as_if_one(optimizer: torch.optim.Optimizer, weights: set[Any]) -> Non
             optimizer.add_param_group({**group, **floor, "params": moved})
 
 
-class PretrainingTrainer(DenoisingTrainer):
+class PretrainingTrainer(ParallelTrainer):
     """
     Args:
         objective (`Objective`):
@@ -71,11 +79,10 @@ class PretrainingTrainer(DenoisingTrainer):
         take_over (`Callable`):
             Called once training is known to work, and before anything is saved.
 
-    All other arguments are [`Trainer`]'s.
+    All other arguments are `ParallelTrainer`'s.
     """
 
     _resume_changes: _FlagChanges
-    model: Any
 
     def __init__(self, objective: Objective, record: RunRecord, take_over: Callable[[], None], **kwargs: Any) -> None:
         self.objective, self.record = objective, record
@@ -83,15 +90,14 @@ class PretrainingTrainer(DenoisingTrainer):
         self._bars, self._family = Bars(), family_of(record.model_type)
         # In this order, a first step whose loss is not finite takes nothing over.
         callbacks = [NonFiniteLossCallback(), self._take_over, *(kwargs.pop("callbacks", None) or ())]
+        callbacks += [_ZeroGradients()] if self._family.has_experts else []
         super().__init__(data_collator=ObjectiveCollator(objective), callbacks=callbacks, **kwargs)
         self.remove_callback(PrinterCallback if self.args.disable_tqdm else DEFAULT_PROGRESS_CALLBACK)
         if not self.args.disable_tqdm:
             self.add_callback(self._bars)
         self._log_lines = LogLines(self._count_tokens)
         self._resume_changes = _FlagChanges()
-        self.was_preempted = False
         self._earlier_tokens = 0
-        self._tokens_before: dict[int, Any] = {}
         self._checkpoint_record: RunRecord | None = None
 
     def train(self, *args: Any, **kwargs: Any) -> TrainOutput:
@@ -101,7 +107,7 @@ class PretrainingTrainer(DenoisingTrainer):
         finally:
             self._bars.close()
             self.remove_callback(self._log_lines)
-        if self.state.global_step == 0 and not self.was_preempted:
+        if self.state.global_step == 0:
             raise ValueError("The training text does not fill one batch. Add text, or use shorter or fewer rows.")
         self._take_over.act_once()
         if self.state.global_step == self._initial_global_step:
@@ -114,9 +120,6 @@ class PretrainingTrainer(DenoisingTrainer):
         return self._earlier_tokens + self.tokens_trained
 
     def training_step(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> torch.Tensor:
-        # SIGTERM can bring a save in the middle of a step, which the resume then repeats.
-        if self.state.global_step not in self._tokens_before:
-            self._tokens_before = {self.state.global_step: self._earlier_tokens + self._tokens}
         inputs = inputs | self._family.training_inputs
         if self.label_smoother is not None:
             # The model is not given the labels then.
@@ -158,13 +161,8 @@ class PretrainingTrainer(DenoisingTrainer):
             super()._compare_with_checkpoint(args)
 
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
-        folder = Path(self.args.output_dir or "", f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}")
-        if (folder / JIT_MARK_NAME).exists():
-            self.was_preempted = True
-            if not self._take_over.is_done:
-                return  # There is nothing new to save, and the folder may still hold another run's checkpoints.
         paths = {flag: [f"../{path}" for path in paths] for flag, paths in self.record.paths.items()}
-        tokens = int(self._tokens_before.get(self.state.global_step, self._count_tokens()))
+        tokens = self._count_tokens()
         self._checkpoint_record = replace(
             self.record, stage="checkpoint", totals={"tokens": tokens}, paths=paths, files={}
         )

@@ -1,4 +1,4 @@
-"""Packs a stream under a transform that is too slow to be run twice."""
+"""For `--data_order trainer`, packs a stream under a transform that is too slow to be run twice."""
 
 from collections import deque
 from collections.abc import Iterator

@@ -40,7 +40,9 @@ def find_whole_checkpoint(folder: str | os.PathLike) -> str | None:
 
 def check_checkpoint(checkpoint: str) -> None:
     """Raises a `ValueError` that names the way out if `checkpoint` is torn, or does not match its checksums."""
-    require_whole(checkpoint, list_saves(Path(checkpoint).parent), _verify)
+    # One process of each node reads all the bytes.
+    check = _verify if int(os.environ.get("LOCAL_RANK", 0)) < 1 else examine
+    require_whole(checkpoint, list_saves(Path(checkpoint).parent), check)
 
 
 def begin_save(checkpoint: str) -> None:

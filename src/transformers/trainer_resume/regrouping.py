@@ -15,6 +15,7 @@ from torch.utils.data import BatchSampler, DataLoader, SequentialSampler
 
 from ..trainer_callback import TrainerState
 from ..trainer_pt_utils import LengthGroupedSampler
+from ..trainer_utils import has_length
 from ..training_args import ParallelMode, TrainingArguments
 from .position import Position
 from .progress import DataProgress
@@ -81,6 +82,15 @@ class Place:
         return changes <= {BATCH_SIZE, ACCUMULATION, PROCESSES} and bool(changes or "offset" in self.saved.loader)
 
 
+def rest_of_run(
+    args: TrainingArguments, epoch: int, step: int, left: int, epochs: int, per_epoch: int, max_steps: int
+) -> tuple[int, int]:
+    """The epochs and the steps of a run that is at `step`, with so many `left` in `epoch`. One of the two is given."""
+    if args.max_steps > 0:
+        return epoch + 1 + math.ceil(max(max_steps - step - left, 0) / per_epoch), max_steps
+    return epochs, step + max(max_steps - (epoch + 1) * per_epoch + left, 0)
+
+
 def plan_rest(
     trainer: Any, checkpoint: str, loader: Any, epochs: int, per_epoch: int, batches: int, max_steps: int
 ) -> tuple[int, int, int, int]:
@@ -92,11 +102,8 @@ def plan_rest(
     place = Place(saved, PositionRecorder(loader, args, trainer._train_batch_size).position.settings)
     if (sampler := _plain_batches(loader, args)) is not None and place.is_regrouped:
         left = place.steps_left(len(sampler.sampler))  # type: ignore[arg-type]
-        if args.max_steps > 0:
-            epochs = saved.epoch + 1 + math.ceil(max(max_steps - step - left, 0) / per_epoch)
-        else:
-            max_steps = step + max(max_steps - (saved.epoch + 1) * per_epoch + left, 0)
-    elif place.now["the dataset's length"] is None and per_epoch == max_steps:
+        epochs, max_steps = rest_of_run(args, saved.epoch, step, left, epochs, per_epoch, max_steps)
+    elif hasattr(loader, "dataset") and not has_length(loader):
         # The loop gives a stream's epoch `max_steps`, and in smaller steps the rows used may be more than that.
         per_epoch += max(place.steps_and_offset[0] - step, 0)
         batches += (per_epoch - max_steps) * args.gradient_accumulation_steps

@@ -41,6 +41,10 @@ class HoldOut:
             spared += [*rest[rest < percentage / 100 * 2**32].tolist(), int(rest[-1])]
         return cls(percentage, tuple(added), tuple(spared))
 
+    def holds_out(self, text: str) -> bool:
+        """Of a stream."""
+        return zlib.crc32(text.encode()) < self.percentage / 100 * 2**32
+
     def split(self, texts: Split, args: CorpusArguments) -> tuple[Split, Split]:
         """The documents to train on, and those held out, in an order whose start comes from all through `texts`."""
         if is_stream(texts):
@@ -88,7 +92,7 @@ def split_head(texts: Any, percentage: float) -> tuple[Split, Split]:
 
 
 def _is_on_side(text: str, rule: HoldOut, held_out: bool) -> bool:
-    return (zlib.crc32(text.encode()) < rule.percentage / 100 * 2**32) == held_out
+    return rule.holds_out(text) == held_out
 
 
 def _rows_on_side(table: Any, rule: HoldOut, held_out: bool) -> Any:

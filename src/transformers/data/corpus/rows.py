@@ -185,6 +185,13 @@ def _probe(texts: Split, encoder: DocumentEncoder, length: int) -> tuple[int, in
     return documents, tokens
 
 
+def probe_stream(texts: Split, encoder: DocumentEncoder, length: int, name: str) -> tuple[int, int]:
+    """Like `_probe`, for training text, which has to fill a sequence."""
+    documents, tokens = _probe(texts, encoder, length)
+    require_a_sequence(tokens, length, "train", name)
+    return documents, tokens
+
+
 def pack_stream(
     texts: "datasets.IterableDataset", encoder: DocumentEncoder, length: int, limit: int | None, name: str
 ) -> "datasets.IterableDataset":
@@ -192,8 +199,7 @@ def pack_stream(
     Rows in the order of the text. It is they that should be shuffled, and not the documents, so that neighbouring lines
     stay together as they do on disk.
     """
-    documents, tokens = _probe(texts, encoder, length)
-    require_a_sequence(tokens, length, "train", name)
+    documents, tokens = probe_stream(texts, encoder, length, name)
     batch_size = int(SEQUENCES_PER_STREAMED_BATCH * length / (tokens / documents))
     sequences = texts.map(
         _pack_batch,

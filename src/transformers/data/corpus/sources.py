@@ -184,7 +184,7 @@ def _warn_of_code_in_lines(name: str, blocks: list[Block]) -> None:
         )
 
 
-class _Tally:
+class Tally:
     """What a stream has skipped. It is said each time that it has doubled, and once every block has been read."""
 
     def __init__(self, name: str, blocks: int) -> None:
@@ -204,11 +204,11 @@ class _Tally:
 
 def _stream(name: str, blocks: list[Block]) -> "datasets.IterableDataset":
     # Each item of a list becomes a shard. There has to be one, so no blocks go as a tuple.
-    arguments = {"blocks": blocks or (), "tally": _Tally(name, len(blocks))}
-    return datasets.IterableDataset.from_generator(_block_rows, gen_kwargs=arguments)
+    arguments = {"blocks": blocks or (), "tally": Tally(name, len(blocks))}
+    return datasets.IterableDataset.from_generator(block_rows, gen_kwargs=arguments)
 
 
-def _block_rows(blocks: list[Block], tally: _Tally) -> Iterator[dict[str, str]]:
+def block_rows(blocks: list[Block], tally: Tally) -> Iterator[dict[str, str]]:
     for block in blocks:
         reading = Reading()
         for document in block.documents(reading):

@@ -43,6 +43,8 @@ class TextCorpus:
             What it was loaded with, which says how its sources are mixed.
         parts (`dict`, *optional*, defaults to `<factory>`):
             What [`~TextCorpus.sources`] goes by.
+        held_out_percentage (`float`, *optional*, defaults to 0):
+            How much of the training files' text has been made `validation`.
     """
 
     train: Split
@@ -51,6 +53,7 @@ class TextCorpus:
     name: str = "the corpus"
     args: CorpusArguments = field(default_factory=CorpusArguments, repr=False)
     parts: dict[str, _Parts] = field(default_factory=dict, repr=False)
+    held_out_percentage: float = 0
 
     def sources(self, split: str) -> list[Source]:
         """The sources of `split`, each with its `name` and its `texts`. A split that was replaced is one source."""
@@ -134,6 +137,7 @@ def load_text_corpus(
         raise ValueError(f"The source {empty[0]} has no text that is its own alone, so it can have no share. Drop it.")
     # A stream keeps even its blank shards, since their number decides the order of the others.
     sources["train"] = [source for source in sources["train"] if source.name not in empty or args.streaming]
+    held_out = 0 if "validation" in sources else args.validation_split_percentage
     if "validation" in sources:
         parts = {}
         if args.validation_split_percentage != DEFAULT_VALIDATION_PERCENTAGE:
@@ -142,7 +146,7 @@ def load_text_corpus(
         parts = _hold_out(sources.pop("train"), args, name)
     parts |= {split: (join_sources(each), each) for split, each in sources.items()}
     splits = {split: texts for split, (texts, _) in parts.items()}
-    return TextCorpus(splits["train"], splits["validation"], splits.get("test"), name, args, parts)
+    return TextCorpus(splits["train"], splits["validation"], splits.get("test"), name, args, parts, held_out)
 
 
 def _find_split_files(

@@ -50,6 +50,10 @@ class Objective(ABC):
         the labels are so with -100, and there is an `attention_mask` too.
         """
 
+    def choose(self, generator: np.random.Generator) -> "Objective":
+        """Training corrupts each row alone. What a group of rows should have in common, such as a task, is drawn here."""
+        return self
+
     def is_text(self, labels: torch.Tensor) -> torch.Tensor:
         """Which labels stand for text that the input hides. Bits per byte are reported only if there are any."""
         return torch.zeros_like(labels, dtype=torch.bool)
@@ -84,24 +88,30 @@ class Objective(ABC):
         raise ValueError(f"{self.name} has no `fill` method, so it does not say how a model fills blanks.")
 
 
-def make_batch(
-    objective: Objective, rows: Sequence[Any] | np.ndarray, generator: np.random.Generator
-) -> dict[str, Any]:
-    """The tensors that `objective` makes of `rows`, which may be those of a dataset."""
-    batch = objective.corrupt(np.stack([raw_tokens(row) for row in rows], dtype=np.int64), generator)
+def make_arrays(objective: Objective, rows: np.ndarray, generator: np.random.Generator) -> dict[str, np.ndarray]:
+    """What `objective` makes of `rows`, checked."""
+    batch = objective.corrupt(rows, generator)
     if not hasattr(batch, "keys") or set(batch.keys()) - {"attention_mask"} != {"input_ids", "labels"}:
         raise ValueError(
             f"The `corrupt` of {objective.name} must return a dict of `input_ids`, `labels` and, if it pads, "
             "`attention_mask`. The model makes its decoder's inputs from the labels."
         )
-    tensors = {name: torch.from_numpy(np.ascontiguousarray(np.asarray(ids), np.int64)) for name, ids in batch.items()}
-    if any(each.ndim != 2 or len(each) != len(rows) for each in tensors.values()):
+    arrays = {name: np.ascontiguousarray(np.asarray(ids), np.int64) for name, ids in batch.items()}
+    if any(each.ndim != 2 or len(each) != len(rows) for each in arrays.values()):
         raise ValueError(f"The `corrupt` of {objective.name} must return one example for each row, as 2D arrays.")
-    return tensors
+    return arrays
+
+
+def make_batch(
+    objective: Objective, rows: Sequence[Any] | np.ndarray, generator: np.random.Generator
+) -> dict[str, Any]:
+    """The tensors that `objective` makes of `rows`, which may be those of a dataset."""
+    arrays = make_arrays(objective, np.stack([raw_tokens(row) for row in rows], dtype=np.int64), generator)
+    return {name: torch.from_numpy(each) for name, each in arrays.items()}
 
 
 class ObjectiveCollator(SeededCollatorMixin):
-    """Corrupts training batches. [`Trainer`] seeds it for each one, from the batch's place in the run."""
+    """Corrupts the batches of `--data_order trainer`. [`Trainer`] seeds it for each one, from the batch's place in the run."""
 
     def __init__(self, objective: Objective) -> None:
         self.objective, self.seed = objective, None

@@ -36,7 +36,7 @@ class SpanCorruption(Objective):
         return collator
 
     def corrupt(self, rows: np.ndarray, generator: np.random.Generator) -> dict[str, Any]:
-        return self._with(generator).torch_call(list(rows))
+        return self._with(generator).numpy_call(list(rows))
 
     def is_text(self, labels: torch.Tensor) -> torch.Tensor:
         # ByT5's sentinels are bytes too, so only the one that is due next in its row is taken for a sentinel.

@@ -1,5 +1,6 @@
 """UL2's mixture of denoisers (https://arxiv.org/abs/2205.05131)."""
 
+import copy
 import math
 import re
 from bisect import bisect_right
@@ -29,7 +30,7 @@ DENOISERS = (
     "[NLG],64,0.5,0.1",
     "[S2S],tail,0.25,0.2",
 )
-# The tails of one batch come from one of so many equal bands of their range, so that they need little padding.
+# The tails of one group come from one of so many equal bands of their range, so that they need little padding.
 _BANDS = 16
 _SHOWN_TOKENS = 24
 
@@ -76,6 +77,7 @@ class _Task(SpanCorruption):
     """One denoiser, behind its prefix."""
 
     pairs_noise = True
+    band: int | None = None
 
     def __init__(self, denoiser: Denoiser, collator: DataCollatorForT5MLM) -> None:
         super().__init__(collator)
@@ -122,7 +124,8 @@ class _Task(SpanCorruption):
         """Where each row's spans start and stop."""
         if self.denoiser.span is None:
             kept = prefix_lengths(length, self.denoiser.density)
-            places = (generator.integers(_BANDS) + generator.random((count, 1))) / _BANDS
+            band = generator.integers(_BANDS) if self.band is None else self.band
+            places = (band + generator.random((count, 1))) / _BANDS
             return kept.start + (places * len(kept)).astype(np.int64), np.full((count, 1), length)
         masked, spans = self.count(length)
         hidden = random_runs(np.full(count, masked), np.full(count, spans), generator).reshape(count, -1)
@@ -161,7 +164,7 @@ class _Task(SpanCorruption):
 
 class UL2(Objective):
     """
-    Draws one of the `denoisers` for each batch, so that its rows have one shape. All take rows of the same length, the
+    Draws one of the `denoisers` for a group of rows, so that they have one shape. All take rows of the same length, the
     longest that fits each of them, so none has to cut a row.
     """
 
@@ -195,6 +198,11 @@ class UL2(Objective):
 
     def corrupt(self, rows: np.ndarray, generator: np.random.Generator) -> dict[str, Any]:
         return self._tasks[generator.choice(len(self._tasks), p=self._shares)].corrupt(rows, generator)
+
+    def choose(self, generator: np.random.Generator) -> Objective:
+        task = copy.copy(self._tasks[generator.choice(len(self._tasks), p=self._shares)])
+        task.band = int(generator.integers(_BANDS))
+        return task
 
     def is_text(self, labels: torch.Tensor) -> torch.Tensor:
         return self._tasks[0].is_text(labels)

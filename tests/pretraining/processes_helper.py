@@ -1,0 +1,64 @@
+"""Runs of `pretrain` on several gloo ranks, each of which can be signalled at a step."""
+
+import os
+import signal
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+from pretrain_helper import FLAGS, PretrainCase
+from safetensors.torch import load_file
+
+from tests.trainer.ranks_helper import on_ranks
+from transformers import TrainerCallback, pretrain
+
+
+# Without dropout. A large epsilon keeps Adam from magnifying the rounding of gradients that are nearly 0.
+PORTABLE = FLAGS | {"total_batch_size": 8, "cache_dir": "cache", "adam_epsilon": 1e-4, "report_to": "none"}
+PORTABLE["config_overrides"] = FLAGS["config_overrides"].replace("dropout_rate=0.1", "dropout_rate=0.0")
+
+
+class SignalsLastRank(TrainerCallback):
+    """Notes the steps. During `step`, the last rank gets the signal."""
+
+    def __init__(self, step=None, number=signal.SIGTERM):
+        self.step, self.number, self.steps = step, number, []
+
+    def on_step_begin(self, args, state, control, **kwargs):
+        self.steps.append(state.global_step + 1)
+        if self.steps[-1] == self.step and args.process_index == args.world_size - 1:
+            signal.raise_signal(self.number)
+
+
+def run_each(commands, node_folders=()):
+    """The steps that each command trained, and its exit status. A command may have a `signal_at` and a `signal`."""
+    if node_folders:
+        os.chdir(node_folders[int(os.environ["RANK"]) // int(os.environ["LOCAL_WORLD_SIZE"])])
+    results = []
+    for flags in map(dict, commands):
+        watcher = SignalsLastRank(flags.pop("signal_at", None), flags.pop("signal", signal.SIGTERM))
+        with (
+            patch("gc.collect"),
+            patch("transformers.pretraining.stages.plot_loss", lambda _, path, *__: Path(path).touch()),
+        ):
+            try:
+                pretrain(**flags, callbacks=[watcher])
+                results.append((watcher.steps, 0))
+            except SystemExit as stop:
+                results.append((watcher.steps, stop.code))
+    return results
+
+
+class ProcessesCase(PretrainCase):
+    def on(self, processes, *commands, node_folders=(), per_node=None):
+        """Runs each of `commands`, which change `PORTABLE`. All ranks must have the same results."""
+        commands = [PORTABLE | flags for flags in commands]
+        if processes == 1:
+            return run_each(commands)
+        results = on_ranks(processes, run_each, commands, node_folders, per_node=per_node)
+        self.assertEqual(results, results[:1] * processes)
+        return results[0]
+
+    def assert_same_model(self, folder, expected, tolerance=1e-4):
+        found = [load_file(f"{each}/model.safetensors") for each in (folder, expected)]
+        torch.testing.assert_close(*found, rtol=0, atol=tolerance, msg=lambda text: f"{folder}: {text}")
