@@ -24,7 +24,7 @@ def count_orthogonalized():
     from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
     torch.distributed.init_process_group("gloo")
-    ranks = torch.distributed.get_world_size()
+    ranks, optimization_muon._working_dtype = torch.distributed.get_world_size(), lambda _: torch.float32
     line, square = (torch.distributed.init_device_mesh("cpu", shape) for shape in ((ranks,), (2, ranks // 2)))
 
     def step(place, **options):

@@ -39,6 +39,8 @@ def run_each(commands, node_folders=()):
         watcher = SignalsLastRank(flags.pop("signal_at", None), flags.pop("signal", signal.SIGTERM))
         with (
             patch("gc.collect"),
+            # Some CPUs would orthogonalize in bfloat16, which rounds far more.
+            patch("transformers.optimization_muon._working_dtype", lambda _: torch.float32),
             patch("transformers.pretraining.stages.plot_loss", lambda _, path, *__: Path(path).touch()),
         ):
             try:

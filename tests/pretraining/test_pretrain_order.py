@@ -11,7 +11,7 @@ from unittest.mock import patch
 
 import datasets
 import numpy as np
-from families_helper import OBJECTIVES
+from families_helper import FAMILIES, OBJECTIVES
 from parameterized import parameterized
 from pretrain_helper import PretrainCase, make_texts, weights, write_corpus
 
@@ -110,7 +110,12 @@ class LanesTest(PretrainCase):
         mapped = []
         stream = datasets.Dataset.from_dict({"text": numbered(3000)}).to_iterable_dataset()
         rows = LaneRows(
-            [LaneSource("a", StreamShards(stream.map(lambda row: mapped.append(1)), 0))], to_numbers, 5, 2, 16, 0
+            [LaneSource("a", StreamShards(stream.map(lambda row: mapped.append(1) or row), 0))],
+            to_numbers,
+            5,
+            2,
+            16,
+            0,
         )
         rows.cursors = LaneReader(rows, range(2)).take(range(400))[1]
         mapped.clear()
@@ -154,16 +159,10 @@ class OrderTest(PretrainCase):
     @parameterized.expand([(objective, index % 2) for index, objective in enumerate(OBJECTIVES)] + [("ul2", 0)])
     def test_a_step_depends_on_neither_the_processes_nor_the_batch_nor_the_workers(self, objective, is_streamed):
         write_corpus(count=900)
-        with patch("transformers.pretraining.parallel_trainer.StepLoader", wraps=StepLoader) as made:
-            self.train(
-                objective=objective,
-                streaming=bool(is_streamed),
-                total_batch_size=72,
-                max_steps=1,
-                stream_lanes=12 if is_streamed else None,
-            )
-
-        order = made.call_args.args[0]
+        flags = {"streaming": True, "stream_lanes": 12} if is_streamed else {}
+        with patch.object(StepLoader, "close", autospec=True) as close:
+            self.train(**flags, **FAMILIES["t5"], objective=objective, total_batch_size=72, max_steps=1)
+        order = close.call_args.args[0].order
         expected = examples_by_step(order, 1, 72, 0)
         self.assertEqual([len(step) for step in expected], [72, 72])
         for hardware in ((1, 8, 2), (3, 4, 0), (8, 9, 0)):

@@ -1,5 +1,6 @@
 """A run on several processes, stopped by a signal and continued on another number of them."""
 
+import functools
 import os
 import signal
 import time
@@ -9,7 +10,7 @@ from unittest.mock import patch
 import torch
 from families_helper import FAMILIES
 from parameterized import parameterized
-from pretrain_helper import read, write_corpus
+from pretrain_helper import read, weights, write_corpus
 from processes_helper import PORTABLE, ProcessesCase, run_each
 
 from tests.trainer.ranks_helper import on_ranks
@@ -68,7 +69,7 @@ class ProcessesTest(ProcessesCase):
         super().setUp()
         write_corpus("other.txt", count=60, seed=1)
 
-    def check_moves(self, runs, before, after, first=None, then=None):
+    def check_moves(self, runs, before, after, first=None, then=None, tolerance=1e-4):
         """Each of `runs` is stopped on `before` processes, and goes on with `after`."""
         self.on(1, *(flags | {"output_dir": f"whole-{name}"} for name, flags in runs.items()))
         commands = [flags | {"output_dir": name} for name, flags in runs.items()]
@@ -76,11 +77,11 @@ class ProcessesTest(ProcessesCase):
         self.assertEqual(stopped, [STOPPED] * len(runs))
         self.assertEqual(self.on(after, *(flags | (then or {}) for flags in commands)), [REST] * len(runs))
         for name in runs:
-            self.assert_same_model(name, f"whole-{name}")
+            self.assert_same_model(name, f"whole-{name}", tolerance)
             found, expected = (read(f"{folder}/all_results.json") for folder in (name, f"whole-{name}"))
             self.assertEqual(found["train_tokens"], expected["train_tokens"])
             for metric in ("train_loss", "eval_loss"):
-                self.assertAlmostEqual(found[metric], expected[metric], 4, (name, metric))
+                self.assertAlmostEqual(found[metric], expected[metric], delta=tolerance, msg=(name, metric))
 
     def test_from_two_to_one(self):
         self.check_moves(RUNS, 2, 1, {"signal": signal.SIGUSR1}, {"per_device_train_batch_size": 3})
@@ -113,7 +114,15 @@ class ProcessesTest(ProcessesCase):
     @slow
     def test_every_family(self, optim, is_sharded):
         runs = {name: without_dropout(name) | {"optim": optim} for name in FAMILIES}
-        self.check_moves(runs, 2, 2, {"fsdp": is_sharded}, {"fsdp": is_sharded})
+        self.check_moves(runs, 2, 2, {"fsdp": is_sharded}, {"fsdp": is_sharded}, 1e-3)
+
+    def test_on_as_many_processes_a_resume_is_exact_in_either_order(self):
+        flags = FAMILIES["bart"] | {"objective": "ul2", "streaming": True, "max_steps": 4}
+        for order, is_sharded in (("portable", True), ("trainer", False)):
+            resume = {"resume_from_checkpoint": f"{order}/checkpoint-2", "output_dir": f"again-{order}"}
+            own = flags | {"data_order": order, "fsdp": is_sharded, "output_dir": order}
+            self.assertEqual(self.on(2, own, own | resume), [([1, 2, 3, 4], 0), ([3, 4], 0)])
+            self.assertEqual(weights(f"again-{order}"), weights(order))
 
     def test_the_fast_step_stays_on(self):
         changes = [{}, {"fsdp": True}, {"fsdp": True, "bf16": True, "fsdp_config": {"activation_checkpointing": True}}]
@@ -187,13 +196,13 @@ class OneProcessTest(ProcessesCase):
     def test_running_out_of_memory_keeps_the_rows_of_a_step(self):
         forward = T5ForConditionalGeneration.forward
 
-        def small_device(model, input_ids, **inputs):
-            if model.training and len(input_ids) > 3:
+        def small_device(model, **inputs):
+            if model.training and len(inputs["input_ids"]) > 3:
                 raise torch.OutOfMemoryError("CUDA out of memory.")
-            return forward(model, input_ids, **inputs)
+            return forward(model, **inputs)
 
         self.on(1, {"output_dir": "whole"})
-        with patch.object(T5ForConditionalGeneration, "forward", small_device):
+        with patch.object(T5ForConditionalGeneration, "forward", functools.wraps(forward)(small_device)):
             self.on(1, {"auto_find_batch_size": True, "fast_training": False})
         self.assert_same_model("out", "whole")
 

@@ -187,7 +187,6 @@ class ResumeTest(PretrainCase):
 
     @unittest.skipIf(os.name == "nt", "needs SIGTERM")
     def test_a_run_that_sigterm_stops_is_not_finished(self):
-        self.enterContext(unittest.mock.patch("threading.Timer", lambda _, action: unittest.mock.Mock(start=action)))
         flags = {"enable_jit_checkpoint": True, "save_steps": 100}
         with self.assertRaisesRegex(SystemExit, "143"):
             self.train(**flags, callbacks=[At(3, lambda _: signal.raise_signal(signal.SIGTERM))])
@@ -201,7 +200,6 @@ class ResumeTest(PretrainCase):
                 if state.global_step == 3:
                     signal.raise_signal(signal.SIGTERM)
 
-        self.enterContext(unittest.mock.patch("threading.Timer", lambda _, action: unittest.mock.Mock(start=action)))
         flags = {"enable_jit_checkpoint": True, "save_steps": 100}
         self.assertRaises(SystemExit, self.train, **flags, callbacks=[Signals()])
         self.assertEqual(self.train(**flags).metrics["train_tokens"], self.unbroken.metrics["train_tokens"])

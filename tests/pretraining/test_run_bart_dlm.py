@@ -1,17 +1,16 @@
 import json
 import runpy
-import subprocess
 import sys
 from pathlib import Path
 from unittest.mock import patch
 
 import torch
 from families_helper import BART
-from pretrain_helper import PretrainCase, read, weights
+from pretrain_helper import PretrainCase, read
 
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer, BartConfig
 from transformers.pretraining.fill import fill
-from transformers.testing_utils import get_torch_dist_unique_port, slow
+from transformers.testing_utils import slow
 
 
 SCRIPT = str(Path(__file__).resolve().parents[2] / "examples/pytorch/run_bart_dlm.py")
@@ -49,21 +48,6 @@ class RunBartTest(PretrainCase):
         # The rate is absolute, as it was there.
         [state] = Path("flax").glob("checkpoint-*/optimizer.pt")
         self.assertFalse(any(group.get("scale_parameter") for group in torch.load(state)["param_groups"]))
-
-    def test_two_processes_stream_batches_of_unlike_shapes_and_resume(self):
-        launch = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node", "2", "--master_addr", "127.0.0.1"]
-        launch += ["--master_port", str(get_torch_dist_unique_port()), "twice.py", *SMALL.split()]
-        self.write_module(
-            "twice",
-            "import sys, transformers\nfrom transformers.pretraining.command_line import parse\n"
-            "flags = parse(sys.argv[1:]) | {'objective': 'ul2', 'model_type': 'bart', 'streaming': True, 'max_steps': 4}\n"
-            "transformers.pretrain(**flags, output_dir='out')\n"
-            "transformers.pretrain(resume_from_checkpoint='out/checkpoint-2', output_dir='again')\n",
-        )
-        environment = {**self.get_env(), "CUDA_VISIBLE_DEVICES": "", "HF_DATASETS_CACHE": str(self.folder / "cache")}
-        result = subprocess.run(launch, env=environment, capture_output=True, text=True, timeout=300)
-        self.assertEqual(result.returncode, 0, result.stderr)
-        self.assertEqual(weights("again"), weights("out"))
 
     @slow
     def test_barts_own_weights_know_our_batches(self):

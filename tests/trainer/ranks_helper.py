@@ -19,6 +19,7 @@ _PRELOADED = [
 def _run_rank(function, args, environment, answer):
     os.environ.clear()
     os.environ.update(environment)
+    multiprocessing.set_start_method("fork", force=True)
     import torch
 
     torch.set_num_threads(1)

@@ -41,6 +41,7 @@ class ParallelTrainer(DenoisingTrainer):
     """
 
     model: Any
+    _tr_loss: torch.Tensor
 
     def __init__(self, run: RunArguments, disks: Disks, signals: Signals, **kwargs: Any) -> None:
         self.run, self.disks, self.team, self.signals = run, disks, disks.team, signals
@@ -135,6 +136,11 @@ class ParallelTrainer(DenoisingTrainer):
                 self.control = self.callback_handler.on_save(self.args, self.state, self.control)
             raise
 
+    def _finalize_training(self, *args: Any, **kwargs: Any) -> TrainOutput:
+        # The losses since the last log would be those of this process alone.
+        self._tr_loss = self.accelerator.reduce(self._tr_loss, "mean")
+        return super()._finalize_training(*args, **kwargs)
+
     def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
         if self._ask_others()[0]:
             raise Preempted
@@ -155,10 +161,11 @@ class ParallelTrainer(DenoisingTrainer):
         if not self.accelerator.is_fsdp2:
             super().save_model(output_dir, _internal_call)
         elif self.is_in_train and "SHARDED" in str(self.accelerator.state.fsdp_plugin.state_dict_type):
-            if self.args.should_save:
+            if self.team.rank == 0:
                 sharding.save_description(self, str(output_dir))
         else:
             weights = sharding.whole_weights(self)
             if self.team.rank == 0:
                 self._save(output_dir, state_dict=weights)
-            self.disks.level(Path(output_dir or ""), source=0)
+        # Only the first process writes a model, whatever `save_on_each_node` says.
+        self.disks.level(Path(output_dir or ""), source=0)

@@ -23,6 +23,9 @@ def set_up(trainer: Any) -> None:
         trainer.is_fsdp_enabled = True
     if not trainer.accelerator.is_fsdp2:
         return
+    if state.fsdp_plugin.activation_checkpointing:
+        # accelerate's would draw other dropout masks when it computes a block again.
+        state.fsdp_plugin.activation_checkpointing, args.activation_checkpointing = False, True
     if policy := state.fsdp_plugin.mixed_precision_policy:
         # As DDP does, so that the sum depends less on the number of processes.
         state.fsdp_plugin.mixed_precision_policy = replace(policy, reduce_dtype=torch.float32)
@@ -45,7 +48,7 @@ def await_unused_weights(model: Any) -> None:
 
 def own_class(model: Any) -> type:
     """FSDP2 gives a model a subclass of its class."""
-    return next(each for each in type(model).__mro__ if not each.__module__.startswith("torch.distributed"))
+    return next(each for each in type(model).__mro__ if not hasattr(each, "reshard"))
 
 
 def whole_weights(trainer: Any) -> dict[str, torch.Tensor]:

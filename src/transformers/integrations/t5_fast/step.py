@@ -121,7 +121,7 @@ def _is_called_block(name: str, module: nn.Module) -> bool:
     """Whether it is a block that FSDP2 has sharded, or wrapped for checkpointing. Their hooks run as usual."""
     is_block = name.rpartition(".")[0].endswith(".block")
     inner = getattr(module, "_checkpoint_wrapped_module", module)
-    is_wrapped = type(module).__module__.startswith("torch.distributed.")
+    is_wrapped = any(base.__module__.startswith("torch.distributed.") for base in type(module).__mro__)
     return is_block and is_wrapped and type(inner).forward.__module__.startswith("transformers.models.")
 
 
