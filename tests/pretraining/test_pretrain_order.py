@@ -195,6 +195,12 @@ class OrderTest(PretrainCase):
         self.train(**flags, resume_from_checkpoint="out/checkpoint-4", output_dir="branch")
         self.assertEqual(weights("branch"), weights("out"))
 
+    @parameterized.expand([(True,), (False,)])
+    def test_a_table_can_go_on_as_a_stream_and_a_stream_as_a_table(self, is_streamed):
+        self.train(streaming=is_streamed, max_train_samples=8)
+        self.train(streaming=not is_streamed, resume_from_checkpoint="out/checkpoint-4")
+        self.assertEqual(self.steps, [5, 6])
+
     def test_a_users_stream_with_noise_of_its_own_resumes_exactly_with_other_workers(self):
         def make():
             stream = datasets.Dataset.from_dict({"text": make_texts(600)}).to_iterable_dataset(num_shards=2)

@@ -44,17 +44,18 @@ class TorchrunTest(ProcessesCase):
                 process.send_signal(number)
 
     def await_step(self, agent, step, folder="out"):
-        while True:
+        for _ in range(10_000):
             with suppress(FileNotFoundError):  # An old checkpoint may go while it is listed.
                 if saved_step(folder) >= step:
                     return
             self.assertIsNone(agent.poll())
             time.sleep(0.01)
+        self.fail(f"Step {step} was not saved.")
 
     @parameterized.expand([(False,), (True,)])
     def test_ranks_that_are_killed_at_random_moments(self, is_sharded):
         flags = {"fsdp": is_sharded, "dataloader_num_workers": 1}
-        self.assertEqual(self.launch(TWO, **flags, output_dir="whole").wait(600), 0)
+        self.assertEqual(self.launch(TWO, **flags, output_dir="whole").wait(200), 0)
         agent, rng = self.launch(f"{TWO} --max_restarts 9", **flags), random.Random(is_sharded)
         for _ in range(5):
             self.await_step(agent, saved_step("out") + 20)
@@ -62,19 +63,19 @@ class TorchrunTest(ProcessesCase):
             ranks = agent.children()
             rng.choice(ranks).kill()
             self.assertEqual(psutil.wait_procs(ranks, 60)[1], [])
-        self.assertEqual(agent.wait(600), 0)
+        self.assertEqual(agent.wait(200), 0)
         self.assertEqual((weights("out"), list(Path().glob("out-*"))), (weights("whole"), []))
 
     @parameterized.expand(["portable", "trainer"])
     def test_a_signal_to_every_process_and_worker(self, order):
         flags = {"dataloader_num_workers": 1, "data_order": order, "save_steps": 100}
-        self.assertEqual(self.launch(TWO, **flags, output_dir="whole").wait(600), 0)
+        self.assertEqual(self.launch(TWO, **flags, output_dir="whole").wait(200), 0)
         self.await_step(agent := self.launch(TWO, **flags), 100)
         time.sleep(0.2)
         self.send(agent, signal.SIGTERM)
         self.assertNotEqual(agent.wait(60), 0)
         self.assertTrue(100 < saved_step("out") < 200)
-        self.assertEqual(self.launch(TWO, **flags).wait(600), 0)
+        self.assertEqual(self.launch(TWO, **flags).wait(200), 0)
         self.assertEqual(weights("out"), weights("whole"))
 
     @parameterized.expand([((".", "."),), (("a", "b"),)])
@@ -91,6 +92,6 @@ class TorchrunTest(ProcessesCase):
         ]
         self.await_step(agents[1], 10, os.path.join(folders[1], "out"))
         agents[1].children()[0].kill()
-        self.assertEqual([agent.wait(600) for agent in agents], [0, 0])
+        self.assertEqual([agent.wait(200) for agent in agents], [0, 0])
         for folder in folders:
             self.assert_same_model(f"{folder}/out", "whole", 1e-3)

@@ -80,6 +80,8 @@ class ParallelTrainer(DenoisingTrainer):
             base.worker_init_fn = partial(outlive_signals, then=base.worker_init_fn)
             return loader
         rows = self.get_total_train_batch_size(args)
+        if rows != self._train_batch_size * args.gradient_accumulation_steps * args.world_size:
+            raise ValueError("Tensor and context parallelism need Trainer's data loader. Pass --data_order trainer.")
         order = Order(self.train_dataset, self.objective, data_seed(args), rows, args.dataloader_drop_last)
         if not order.steps_left(0):
             raise ValueError("The training text does not fill one batch. Add text, or use shorter or fewer rows.")

@@ -19,6 +19,7 @@ from .objectives.catalog import check_objective, noise_defaults
 from .order.batch_size import split_step
 from .recipes import RECIPES, with_recipe
 from .report import say, warn
+from .restarts import use_fresh_store
 
 
 DEFAULT_OUTPUT_DIR = "t5-mlm"
@@ -35,7 +36,7 @@ _DEMONSTRATION = {
 _LAUNCH_FLAGS = ("use_cpu", "ddp_backend", "ddp_timeout", "deepspeed", "accelerator_config")
 # What a machine without GPUs, which only prepares the text, might refuse.
 _DEVICE_FLAGS = (
-    "bf16 fp16 tf32 bf16_full_eval fp16_full_eval fsdp fsdp_config deepspeed ddp_backend parallelism_config total_batch_size"
+    "bf16 fp16 tf32 bf16_full_eval fp16_full_eval fsdp fsdp_config deepspeed ddp_backend parallelism_config"
 ).split()
 
 
@@ -99,7 +100,7 @@ def derive(given: Flags, objects: Collection[str] = (), model_type: str = "t5") 
         defaults |= _DEMONSTRATION
     if "eval_steps" in flags:
         defaults["eval_strategy"] = "steps"
-    defaults["data_order"] = "trainer" if _flag_of_trainers_loader(flags) else "portable"
+    defaults["data_order"] = "trainer" if _flag_of_trainers_loader(flags) or is_torch_xla_available() else "portable"
     if flags.get("save_minutes") and not flags.keys() & {"save_steps", "load_best_model_at_end"}:
         defaults["save_strategy"] = "no"
     # Asking only for a pretrained model's evaluation is the one way to get no training without saying so.
@@ -130,6 +131,7 @@ def _for_this_machine(flags: Flags) -> Flags:
 
 def launch_processes(flags: Flags) -> TrainingArguments:
     """Connects this process to the others, if there are any. Only its place among them is to be read from the result."""
+    use_fresh_store()
     flags = _for_this_machine(flags)
     return TrainingArguments(DEFAULT_OUTPUT_DIR, **{name: flags[name] for name in _LAUNCH_FLAGS if name in flags})
 

@@ -1,5 +1,6 @@
 """The signals with which a scheduler announces the end of a job."""
 
+import multiprocessing
 import os
 import signal
 import threading
@@ -43,8 +44,8 @@ def outlive_signals(worker: int = 0, then: Callable[[int], None] | None = None) 
             pass
         os._exit(0)
 
-    if hasattr(signal, "sigwaitinfo"):
+    if hasattr(signal, "sigwaitinfo") and (parent := multiprocessing.parent_process()):
         signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
-        threading.Thread(target=await_parent, args=(os.getppid(),), daemon=True).start()
+        threading.Thread(target=await_parent, args=(parent.pid,), daemon=True).start()
     if then is not None:
         then(worker)

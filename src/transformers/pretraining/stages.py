@@ -116,7 +116,7 @@ class Stages:
         say(f"The objective is {self.objective.name}. {self.objective.summary(plan.objective.max_seq_length)}")
 
     def _report_lanes(self, lanes: int) -> None:
-        self.record.plan["stream_lanes"] = lanes
+        self.record.plan["lanes"] = lanes
         say(f"  train: streamed in {lanes:,} lanes")
         processes, workers = self.team.size, self.args.dataloader_num_workers
         if (readers := processes // math.gcd(lanes, processes)) > 1:

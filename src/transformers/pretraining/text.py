@@ -51,6 +51,7 @@ class RunText:
         self.plan, self.request, self.folder = plan, request, folder
         self.transform = request.code("transform", asdict(plan.run))
         self._transform_version = record.contents.get("transform", "")
+        self.lanes = record.plan.get("lanes") or plan.run.stream_lanes
         self._transformed_tables: dict[Split, Split] = {}
         args = plan.training
         self.seed = args.seed if args.data_seed is None else args.data_seed
@@ -194,6 +195,8 @@ def _encode(encoder: DocumentEncoder, transform: Transform | None, documents: li
 class _LanePacker(_RunPacker):
     """Streams the training text through lanes."""
 
+    streams_from_the_start = False
+
     def _source(self, name: str, texts: Split, parts: list[Source], share: float, limit: int | None) -> LaneSource:
         if self.text.transform is None:
             probe_stream(texts, self.encoder, self.length, name)
@@ -206,7 +209,7 @@ class _LanePacker(_RunPacker):
 
     def _lanes(self, sources: list[LaneSource]) -> LaneRows:
         plan, args = self.text.plan, self.args
-        lanes = plan.run.stream_lanes or min(lanes_for(plan.step_rows), args.max_train_samples or plan.step_rows)
+        lanes = self.text.lanes or min(lanes_for(plan.step_rows), args.max_train_samples or plan.step_rows)
         encode = partial(_encode, self.encoder, self.text.transform)
         buffer = args.shuffle_buffer_size or DEFAULT_SHUFFLE_BUFFER_SIZE
         return LaneRows(sources, encode, self.length, lanes, buffer, self.seed)

@@ -106,6 +106,9 @@ def pack_corpus(
 class CorpusPacker:
     """Packs the splits one by one, and keeps the counts. A subclass may change the text on its way."""
 
+    # Whether a limit on a stream's rows takes its first.
+    streams_from_the_start = True
+
     def __init__(
         self, corpus: TextCorpus, encoder: DocumentEncoder, length: int, args: CorpusArguments, seed: int
     ) -> None:
@@ -147,7 +150,8 @@ class CorpusPacker:
             tables = [self._pack_whole(s.texts, "train", None, s.name) if w else () for s, w in zip(sources, weights)]
             self._set_shares(sources, [len(table) * self.length for table in tables])
             return mix_tables(list(filter(len, tables)), [each.share for each in self.shares if each.share], None)
-        if len(sources) > 1 and limit is not None and not is_mixture:
+        takes_the_start = limit is not None and (self.streams_from_the_start or not is_streamed)
+        if len(sources) > 1 and takes_the_start and not is_mixture:
             logger.warning(
                 "--max_train_samples takes the start of the corpus. To take from each source, pass --sampling_alpha 1."
             )

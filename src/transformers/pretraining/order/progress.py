@@ -46,13 +46,14 @@ class OrderProgress(PositionRecorder):
 
         state, self._saved = saved.loader, saved
         loader.place, order.salt = state["rows"], state["salt"]
-        self.is_shifted = state["is_shifted"] or state["step_rows"] != order.step_rows
         changes = saved.changes(
             {name: self.position.settings[name] for name in ("the data seed", "the dataset's length")}
         )
+        self.is_shifted = state["is_shifted"] or state["step_rows"] != order.step_rows or bool(changes)
         steps = saved.batches // saved.settings[ACCUMULATION]
         if order.is_stream:
-            if fresh := order.rows.restore(state["sources"]):
+            saved.status = saved.status if "sources" in state else "running"
+            if fresh := order.rows.restore(state.get("sources", {})):
                 warn(
                     f"The checkpoint has no place in {', '.join(fresh)} with these files and flags, so that starts afresh."
                 )
