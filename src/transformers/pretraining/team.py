@@ -60,7 +60,13 @@ class Team:
     def add_up(self, numbers: Sequence[int], patience: timedelta = _PATIENCE) -> list[int]:
         sums = torch.tensor(numbers, dtype=torch.int64)
         if self._group is not None:
-            distributed.all_reduce(sums, group=self._group, async_op=True).wait(patience)  # type: ignore[union-attr]
+            # gloo's `all_reduce` would go twice round a ring of all processes, and this is done at every step.
+            parts = [torch.empty_like(sums) for _ in range(self.size)] if self.rank == 0 else None
+            done: Any = distributed.gather(sums, parts, self._ranks[0], self._group, async_op=True)
+            done.wait(patience)
+            sums = torch.stack(parts).sum(0) if parts else torch.empty_like(sums)
+            done = distributed.broadcast(sums, self._ranks[0], self._group, async_op=True)
+            done.wait(patience)
         elif self.size > 1:
             sums = utils.reduce(sums.to(PartialState().device), "sum")
         return sums.tolist()
