@@ -13,8 +13,8 @@ def _is_distributed(args: Any) -> bool:
 
 def is_due(manager: Any, args: Any, is_between_steps: bool) -> bool:
     """Whether to save now. Several processes ask each other once a step, so they wait for that step's end."""
-    if not manager or not _is_distributed(args):
-        return bool(manager and manager.is_checkpoint_requested)
+    if not _is_distributed(args):
+        return manager.is_checkpoint_requested
     if not is_between_steps:
         return False
     requests = torch.tensor(float(manager.is_checkpoint_requested), device=args.device)

@@ -1,10 +1,4 @@
-"""Two processes that accumulate give the step of one batch. Under `torchrun`, runs each case and saves the results."""
-
-import subprocess
-import sys
-from pathlib import Path
-
-import torch
+"""Two processes that accumulate give the step of one batch."""
 
 from tests.trainer.accumulation_helper import (
     AccumulationCase,
@@ -15,6 +9,7 @@ from tests.trainer.accumulation_helper import (
     one_step,
     whole_batch,
 )
+from tests.trainer.ranks_helper import on_ranks
 from transformers import Trainer
 
 
@@ -42,23 +37,15 @@ NOT_GIVEN_THE_COUNT = [
 CASES = GIVEN_THE_COUNT + NOT_GIVEN_THE_COUNT
 
 
+def step_each_case():
+    return [one_step(make_model(name), make_rows(name), 2, 4, each, ddp_backend="gloo") for name, each in CASES]
+
+
 class TwoProcessesTest(AccumulationCase):
     def test_each_case_equals_one_batch(self):
-        path = Path(self.get_auto_remove_tmp_dir(), "results.pt")
-        launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-        command = [*launcher, "--nproc-per-node=2", "-m", "tests.fork.test_accumulation_processes", path]
-        run = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2], timeout=600)
-        self.assertEqual(run.returncode, 0, run.stderr)
-        results = torch.load(path, weights_only=True)
+        results = on_ranks(2, step_each_case)[0]
         for (name, trainer_class), (loss, gradient, eval_loss) in zip(CASES, results, strict=True):
             with self.subTest(f"{name} under {trainer_class.__name__}"):
                 # Evaluation weighs only the loss of a model that is given the count.
                 actual = (loss, gradient, (name, trainer_class) in GIVEN_THE_COUNT and eval_loss)
                 self.assert_same_step(actual, whole_batch(make_model(name), make_rows(name)))
-
-
-if __name__ == "__main__":
-    results = [one_step(make_model(name), make_rows(name), 2, 4, each, ddp_backend="gloo") for name, each in CASES]
-    if torch.distributed.get_rank() == 0:
-        torch.save(results, sys.argv[1])
-    torch.distributed.destroy_process_group()

@@ -1,14 +1,12 @@
 """A streamed corpus under Trainer, and a trained tokenizer under stock transformers."""
 
 import json
-import subprocess
-import sys
-from pathlib import Path
 from unittest.mock import patch
 
 import torch
 
 from tests.models.t5.test_t5_tokenizer_training import arbitrary_texts
+from tests.trainer.ranks_helper import on_ranks
 from tests.utils.corpus_helper import make_documents
 from transformers import (
     ByT5Tokenizer,
@@ -85,22 +83,20 @@ def test_workers_resume_exactly_in_a_later_epoch(tmp_path):
     assert torch.equal(resumed.model.weight, whole.model.weight)
 
 
+def rows_with_and_without_dispatch(folder):
+    flags = {"max_steps": 10, "save_strategy": "no", "dataloader_num_workers": 2}
+    found = []
+    for dispatch in (True, False):
+        trainer = make_trainer(folder, **flags, accelerator_config={"dispatch_batches": dispatch})
+        trainer.train()
+        found.append(trainer.model.rows)
+    return found
+
+
 def test_ranks_share_one_file_without_repeating_a_row(tmp_path):
     write_corpus(tmp_path, 3000)
-    launch = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local_addr=127.0.0.1",
-        "--nproc_per_node=2",
-    ]
-    command = [*launch, "-m", "tests.fork.test_corpus_streaming", str(tmp_path)]
-    result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=200)
-    assert result.returncode == 0, result.stderr
-    for dispatch in (True, False):
-        files = [tmp_path / f"{dispatch}-{rank}.json" for rank in range(2)]
-        rows = [tuple(row) for file in files for row in json.loads(file.read_text(encoding="utf-8"))]
+    for shares in zip(*on_ranks(2, rows_with_and_without_dispatch, tmp_path)):
+        rows = [tuple(row) for share in shares for row in share]
         assert len(set(rows)) == len(rows) == 2 * 10 * BATCH
 
 
@@ -119,15 +115,3 @@ def test_stock_loads_trained_tokenizers(tmp_path, run_stock):
         print(json.dumps([ids, [tokenizers[1].decode(row[:-1]) for row in ids[1]]]))
     """
     assert json.loads(run_stock(code, tmp_path)) == [[tokenizer(texts).input_ids for tokenizer in tokenizers], texts]
-
-
-if __name__ == "__main__":
-    folder = Path(sys.argv[1])
-    for dispatch in (True, False):
-        config = {"dispatch_batches": dispatch}
-        trainer = make_trainer(
-            folder, max_steps=10, save_strategy="no", dataloader_num_workers=2, accelerator_config=config
-        )
-        trainer.train()
-        rows = json.dumps(trainer.model.rows)
-        (folder / f"{dispatch}-{trainer.args.process_index}.json").write_text(rows, encoding="utf-8")

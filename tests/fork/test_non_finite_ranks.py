@@ -1,12 +1,11 @@
 """A loss or a weight that is not finite on one rank stops them all."""
 
 import os
-import subprocess
-import sys
 from pathlib import Path
 
 import torch
 
+from tests.trainer.ranks_helper import on_ranks
 from tests.trainer.test_trainer_non_finite_loss import Faulty, RuinWeights, guarded_trainer
 from transformers import NonFiniteLossError
 from transformers.testing_utils import TestCasePlus
@@ -30,20 +29,10 @@ def run_rank(output_dir):
 class NonFiniteRanksTest(TestCasePlus):
     def test_all_ranks_stop_together(self):
         output_dir = self.get_auto_remove_tmp_dir()
-        command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2"]
-        subprocess.run(
-            [*command, "-m", "tests.fork.test_non_finite_ranks", output_dir],
-            cwd=self.repo_root_dir,
-            check=True,
-            timeout=200,
-        )
+        on_ranks(2, run_rank, output_dir)
         for name, message in [("loss", "loss was not finite at step 5"), ("weights", "not finite after step 6")]:
             self.assertEqual(os.listdir(Path(output_dir, name)), ["checkpoint-3"])
             for rank in range(2):
                 self.assertRegex(
                     Path(output_dir, f"{name}-{rank}.txt").read_text(encoding="utf-8"), f"{message}.*checkpoint-3"
                 )
-
-
-if __name__ == "__main__":
-    run_rank(sys.argv[1])

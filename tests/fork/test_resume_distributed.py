@@ -1,20 +1,15 @@
-"""Two processes on the CPU. As a script, this is what each of them runs."""
+"""Two processes on the CPU."""
 
-import json
 import os
-import subprocess
-import sys
 import unittest
-from pathlib import Path
 
+from tests.trainer.ranks_helper import on_ranks
 from transformers import is_torch_available
-from transformers.testing_utils import TestCasePlus, get_torch_dist_unique_port, require_torch
+from transformers.testing_utils import TestCasePlus, require_torch
 from transformers.utils import is_datasets_available
 
 
 if is_torch_available() and is_datasets_available():
-    import torch
-
     from tests.trainer.resume_helper import (
         OwnGenerators,
         PlainStream,
@@ -72,8 +67,7 @@ def run_in_each_process(folder):
     with warnings_logged() as said:
         train(f"{folder}/grown", StatefulStream(), resume=checkpoint(f"{folder}/alone", 4), max_steps=6)
     report["said"] = said
-    Path(folder, f"{os.environ['RANK']}.json").write_text(json.dumps(report), encoding="utf-8")
-    torch.distributed.destroy_process_group()
+    return report
 
 
 @require_torch
@@ -82,20 +76,7 @@ class DistributedResumeTest(TestCasePlus):
     def test_two_processes(self):
         folder = self.get_auto_remove_tmp_dir()
         train(f"{folder}/alone", StatefulStream(), max_steps=4)
-        launch = ["-m", "torch.distributed.run", "--nproc_per_node=2", f"--master_port={get_torch_dist_unique_port()}"]
-        environment = {**self.get_env(), "OMP_NUM_THREADS": "1"}
-        module = "tests.fork.test_resume_distributed"
-        result = subprocess.run(
-            [sys.executable, *launch, "-m", module, folder],
-            cwd=Path(__file__).parents[2],
-            env=environment,
-            capture_output=True,
-            text=True,
-            timeout=600,
-        )
-        self.assertEqual(result.returncode, 0, result.stderr[-6000:])
-
-        first, second = (json.loads(Path(folder, f"{rank}.json").read_text(encoding="utf-8")) for rank in range(2))
+        first, second = on_ranks(2, run_in_each_process, folder)
         noise = [tuple(row) for report in (first, second) for batch in report["noise"] for row in batch]
         self.assertEqual(len(set(noise)), 24, "noise repeats between ranks or epochs")
         self.assertEqual(os.listdir(f"{folder}/noise"), ["checkpoint-4"])
@@ -107,7 +88,3 @@ class DistributedResumeTest(TestCasePlus):
         with warnings_logged() as said:
             train(f"{folder}/shrunk", Rows(), resume=checkpoint(f"{folder}/random/unbroken", 3), max_steps=9)
         self.assertIn("the number of processes was 2 and is now 1", "\n".join(said))
-
-
-if __name__ == "__main__":
-    run_in_each_process(sys.argv[1])

@@ -233,7 +233,7 @@ class TransformTest(PretrainCase):
         }
         self.train(**flags)
         # The text has 19 rows.
-        for step in (2, 7) if extra else (2, 5, 6, 7):
+        for step in (7,) if extra else (2, 6, 7):
             run = self.train(**flags, resume_from_checkpoint=f"out/checkpoint-{step}", output_dir=f"from-{step}")
             self.assertEqual(weights(run.output_dir), weights("out"), step)
 

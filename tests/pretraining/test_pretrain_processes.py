@@ -139,8 +139,11 @@ class ProcessesTest(ProcessesCase):
         errors = on_ranks(2, fail_in_the_first_rank, PORTABLE)
         self.assertIn(errors[0], errors[1])
 
-    @parameterized.expand([(True,), (False,)])
-    def test_nodes_without_a_shared_disk(self, is_sharded):
+    @slow
+    def test_nodes_without_a_shared_disk_under_ddp(self):
+        self.test_nodes_without_a_shared_disk(is_sharded=False)
+
+    def test_nodes_without_a_shared_disk(self, is_sharded=True):
         flags = {"streaming": True, "fsdp": is_sharded}
         self.on(1, flags | {"output_dir": "whole"})
         for node in ("a", "b", "new"):

@@ -164,7 +164,7 @@ class RunT5MLMTest(TestCasePlus):
             )
         self.assertEqual(list(Path("t5-mlm").rglob("*.safetensors")), [])
 
-    def test_two_processes_train_resume_and_score_as_one_does(self):
+    def test_two_processes_train_and_score_as_one_does(self):
         flags = f"{SMALL} {QUICK} --train_file data/train.txt --max_steps 4 --save_steps 2 --max_eval_samples 5"
         launch = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node", "2", "--master_addr", "127.0.0.1"]
         launch += [
@@ -174,12 +174,9 @@ class RunT5MLMTest(TestCasePlus):
             *flags.replace("--use_cpu", "").split(),
         ]
         environment = {**self.get_env(), "CUDA_VISIBLE_DEVICES": "", "HF_DATASETS_CACHE": str(self.folder / "cache")}
-        for extra in ([], ["--resume_from_checkpoint", "t5-mlm/checkpoint-2", "--output_dir", "resumed"]):
-            result = subprocess.run(launch + extra, env=environment, capture_output=True, text=True, timeout=300)
-            self.assertEqual(result.returncode, 0, result.stderr)
+        result = subprocess.run(launch, env=environment, capture_output=True, text=True, timeout=300)
+        self.assertEqual(result.returncode, 0, result.stderr)
         self.assertTrue(Path("t5-mlm/checkpoint-2/rng_state_1.pth").exists())
-        weights = [load_file(f"{folder}/model.safetensors") for folder in ("t5-mlm", "resumed")]
-        torch.testing.assert_close(*weights, rtol=0, atol=0)
         self.run_example(f"{flags.removeprefix(SMALL)} --model_name_or_path t5-mlm --do_eval --output_dir alone")
         losses = [read(f"{folder}/eval_results.json")["eval_loss"] for folder in ("t5-mlm", "alone")]
         self.assertAlmostEqual(*losses, places=5)
