@@ -1,5 +1,6 @@
 """Nothing in upstream's common test mixins that passes on stock fails on the fork."""
 
+import importlib
 import os
 import re
 import shutil
@@ -10,9 +11,12 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
+import torch
 from composer.editable import composed_package, pristine_package
 from composer.patches import load_patches
 
+from transformers import AutoConfig
+from transformers.models.t5.modeling_t5 import T5Block
 from transformers.testing_utils import slow
 
 
@@ -25,6 +29,8 @@ STAND_INS = {
     "generation/test_utils.py": "class GenerationTesterMixin: ...",
     "utils/test_configuration_utils.py": "config_common_kwargs = {'output_hidden_states': True, 'dtype': 'float16'}",
 }
+# Their inputs are not text. Their blocks are changed only because upstream keeps them as copies of T5's.
+T5_COPIES = {"pop2piano": "Pop2PianoBlock", "udop": "UdopBlock"}
 QUICK = (
     "ConfigOf or TokenizerProphetNet or TokenizerNllb or "
     "(ModelT5v11 or ModelProphetNet or ModelBigBirdSparse) and (tied or save_load or determinism or attention_outputs)"
@@ -85,4 +91,15 @@ def test_everything(suite, selection):
 def test_every_changed_model_is_driven():
     files = {edit.get("file", "") for patch in load_patches(ROOT).values() for edit in patch.edit}
     families = {path.split("/")[1].replace("_", "") for path in files if path.startswith("models/")}
-    assert families - set(re.findall(r'"(\w+)"', SUITE.read_text("utf-8").lower())) == set()
+    assert families - set(re.findall(r'"(\w+)"', SUITE.read_text("utf-8").lower())) == set(T5_COPIES)
+
+
+@pytest.mark.parametrize("family", T5_COPIES)
+def test_a_copy_of_t5s_block_still_computes_as_that_does(family):
+    config = AutoConfig.for_model(family, d_model=8, d_ff=8, d_kv=4, num_heads=2, feed_forward_proj="relu")
+    config._attn_implementation = "eager"
+    module = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
+    copy, original = getattr(module, T5_COPIES[family])(config).eval(), T5Block(config).eval()
+    original.load_state_dict(copy.state_dict())
+    hidden = torch.randn(2, 3, 8, generator=torch.Generator().manual_seed(0))
+    torch.testing.assert_close(copy(hidden)[0], original(hidden)[0])
