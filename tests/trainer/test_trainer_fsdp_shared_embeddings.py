@@ -9,7 +9,7 @@ def train_and_evaluate_each(folder, layout):
     return {
         kind: (
             fsdp_helper.train(f"{folder}/{kind}", kind, layout, args={"save_strategy": "no"}),
-            torch.tensor(fsdp_helper.make_trainer(folder, kind, layout).evaluate()["eval_loss"]),
+            fsdp_helper.make_trainer(folder, kind, layout).predict(fsdp_helper.ROWS).predictions[0],
         )
         for kind in fsdp_helper.CONFIGS
     }
