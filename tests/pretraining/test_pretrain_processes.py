@@ -4,6 +4,7 @@ import functools
 import os
 import signal
 import time
+from datetime import timedelta
 from pathlib import Path
 from unittest.mock import patch
 
@@ -41,6 +42,8 @@ def without_dropout(family):
 
 def prepare_slowly(flags):
     """How often this rank trains the tokenizer, which takes longer than the ranks would wait in a step."""
+    # accelerate passes no timeout on to gloo.
+    torch.distributed.init_process_group("gloo", timeout=timedelta(seconds=flags["ddp_timeout"]))
     train = text.train_t5_tokenizer
     with patch.object(text, "train_t5_tokenizer") as slowly:
         slowly.side_effect = lambda *args, **kwargs: time.sleep(flags["ddp_timeout"] + 1) or train(*args, **kwargs)
@@ -132,7 +135,7 @@ class ProcessesTest(ProcessesCase):
         self.assertEqual(on_ranks(2, count_fast_steps, commands), [[2] * len(changes)] * 2)
 
     def test_one_rank_trains_the_tokenizer_however_long_that_takes(self):
-        self.assertEqual(on_ranks(2, prepare_slowly, PORTABLE | {"ddp_timeout": 4, "max_steps": 1}), [1, 0])
+        self.assertEqual(on_ranks(2, prepare_slowly, PORTABLE | {"ddp_timeout": 10, "max_steps": 1}), [1, 0])
 
     def test_an_error_while_preparing_ends_every_rank(self):
         Path("corpus.txt").write_text("one document", encoding="utf-8")

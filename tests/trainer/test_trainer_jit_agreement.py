@@ -1,4 +1,5 @@
 import os
+from datetime import timedelta
 
 import torch
 
@@ -14,7 +15,8 @@ class LineForSignals(torch.nn.Linear):
 
 
 def train_until_one_rank_is_signalled(folder):
-    args = TrainingArguments(folder, max_steps=9, use_cpu=True, enable_jit_checkpoint=True, ddp_timeout=20)
+    torch.distributed.init_process_group("gloo", timeout=timedelta(seconds=20))
+    args = TrainingArguments(folder, max_steps=9, use_cpu=True, enable_jit_checkpoint=True)
     trainer = Trainer(LineForSignals(1, 1), args, train_dataset=[{"x": [1.0]}] * 200)
     (jit,) = (each for each in trainer.callback_handler.callbacks if isinstance(each, JITCheckpointCallback))
 
