@@ -51,6 +51,12 @@ def init_output_head(model: Any) -> None:
         init.constant_(model.decoder.final_layer_norm.weight, _unit_logit_scale(model.config))
 
 
+def init_head_of_subclass(module: Any) -> None:
+    """In a class from outside the library, `_init_weights` is not called on a module that holds no weight itself."""
+    if _has_optional_tie(module) and not getattr(module, "_is_hf_initialized", False):
+        init_output_head(module)
+
+
 def init_resized_head(model: Any, head: nn.Linear) -> None:
     """Give the rows that a resize adds to a separate head the scale of a new head."""
     if _has_optional_tie(model) and not model.config.tie_word_embeddings:
