@@ -30,6 +30,8 @@ if TYPE_CHECKING:
 
 # The odd quintic that Newton-Schulz applies to each singular value. These are `torch.optim.Muon`'s coefficients.
 _QUINTIC = (3.4445, -4.7750, 2.0315)
+# The weights that are best for singular values from 0.01 to 1, scaled so that those land between 0.64 and 1.26.
+_HALLEY = (1.174, 67.39, 764.2)
 # The RMS of a typical AdamW update, which Muon's is made to match (https://arxiv.org/abs/2502.16982).
 _UPDATE_RMS = 0.2
 # A matrix that starts at zero, as LoRA's second does, counts as having the library's usual `initializer_range`.
@@ -43,7 +45,8 @@ def _working_dtype(device: torch.device) -> torch.dtype:
     """bfloat16 is precise enough and several times faster, except where it is emulated."""
     if device.type == "cpu":
         probes = ("_is_avx512_bf16_supported", "_is_amx_tile_supported")
-        native = torch.backends.mkldnn.is_available() and any(getattr(torch.cpu, name, bool)() for name in probes)
+        is_usable = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+        native = is_usable and any(getattr(torch.cpu, name, bool)() for name in probes)
     else:
         native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.bfloat16 if native else torch.float32
@@ -60,6 +63,28 @@ def orthogonalize(matrices: torch.Tensor, steps: int) -> torch.Tensor:
         factor = torch.baddbmm(gram, gram, gram, beta=cubic, alpha=quintic)
         x = torch.baddbmm(x, factor, x, beta=linear) if wide else torch.baddbmm(x, x, factor, beta=linear)
     return x.to(matrices.dtype)
+
+
+def orthogonalize_in_one_step(matrices: torch.Tensor) -> torch.Tensor:
+    """
+    Like `orthogonalize`, by one step of the weighted Halley iteration (Nakatsukasa, Bai and Gygi, 2010).
+
+    A singular value `s` becomes `linear * s + rational * s / (1 + shift * s**2)`. That takes two products and the
+    inverse of a well-conditioned matrix, where five Newton-Schulz iterations take fifteen products.
+    """
+    linear, rational, shift = _HALLEY
+    x = matrices.float()
+    wide = x.shape[1] <= x.shape[2]
+    gram = torch.bmm(x, x.mT) if wide else torch.bmm(x.mT, x)
+    trace = gram.diagonal(dim1=1, dim2=2).sum(1).clamp_(min=1e-24)[:, None, None]
+    # A bound on the largest eigenvalue that is far tighter than the trace. Unless `x` is 0, the floor is not reached.
+    bound = torch.linalg.matrix_norm(gram.div_(trace), keepdim=True).clamp_(min=1e-3)
+    gram.mul_(shift / bound).diagonal(dim1=1, dim2=2).add_(1)
+    # Both are symmetric, and transposed they lie in memory as LAPACK and the product want them.
+    factor = torch.cholesky_inverse(torch.linalg.cholesky_ex(gram.mT).L).mT.mul_(rational)
+    factor.diagonal(dim1=1, dim2=2).add_(linear)
+    factor.mul_((trace * bound).rsqrt_())
+    return (torch.bmm(factor, x) if wide else torch.bmm(x, factor)).to(matrices.dtype)
 
 
 class Muon(RMSScaledAdamW):
@@ -89,6 +114,9 @@ class Muon(RMSScaledAdamW):
         replicas (`torch.distributed.ProcessGroup`, *optional*):
             Processes that hold the same parameters and gradients, as under DDP. Each matrix is then orthogonalized by
             one of them, as it is by one of the processes that a DTensor is sharded over.
+        halley (`bool`, *optional*, defaults to `False`):
+            Whether to replace the Newton-Schulz iterations by one step of Halley's. It is for a CPU, where it takes a
+            quarter of their time in float32.
         kwargs:
             `betas`, `eps`, `weight_decay` and `min_scale`, as for [`RMSScaledAdamW`].
     """
@@ -107,6 +135,7 @@ class Muon(RMSScaledAdamW):
         ns_steps: int = 5,
         scale_parameter: bool = False,
         replicas: Any = None,
+        halley: bool = False,
         **kwargs: Any,
     ) -> None:
         if not 0 <= momentum < 1 or ns_steps < 1:
@@ -115,7 +144,7 @@ class Muon(RMSScaledAdamW):
         if any(matrix.ndim != 2 for matrix in matrices):
             raise ValueError("Each of Muon's `matrices` must have two dimensions. Leave the others to AdamW.")
         super().__init__(params, lr=lr, scale_parameter=scale_parameter, **kwargs)
-        self.defaults.update(use_muon=False, momentum=momentum, nesterov=nesterov, ns_steps=ns_steps)
+        self.defaults.update(use_muon=False, momentum=momentum, nesterov=nesterov, ns_steps=ns_steps, halley=halley)
         self.replicas = replicas
 
         given, self.param_groups = self.param_groups, []
@@ -176,7 +205,11 @@ class Muon(RMSScaledAdamW):
         directions = torch._foreach_lerp(grads, averages, group["momentum"]) if group["nesterov"] else averages
 
         def work(matrices: list[torch.Tensor]) -> list[torch.Tensor]:
-            return list(orthogonalize(torch.stack(matrices), group["ns_steps"]))
+            stack = torch.stack(matrices)
+            # A state that was saved before there was a choice has no such key.
+            return list(
+                orthogonalize_in_one_step(stack) if group.get("halley") else orthogonalize(stack, group["ns_steps"])
+            )
 
         if is_sharded(params[0]):
             updates = over_mesh(work, directions, params[0], self._turn)
@@ -201,6 +234,7 @@ _PARSERS = {
     "momentum": fraction,
     "nesterov": boolean,
     "ns_steps": lambda text: int(_whole_number(text)),
+    "halley": boolean,
     "min_scale": positive,
 }
 
@@ -218,6 +252,8 @@ def get_muon(ctx: OptimizerContext) -> tuple[Any, dict[str, Any]]:
     optim_args = parse_typed_optim_args("muon", ctx.optim_args, _PARSERS)
     if "min_scale" in optim_args and not optim_args.get("scale_parameter"):
         raise ValueError("`min_scale` has an effect only with `scale_parameter=True`. Add that, or remove it.")
+    if "ns_steps" in optim_args and optim_args.get("halley"):
+        raise ValueError("`halley=True` takes the place of the Newton-Schulz iterations. Remove it, or `ns_steps`.")
     if ctx.model is None:
         raise ValueError("`optim='muon'` needs the model, to find its hidden matrices.")
     matrices = Muon.hidden_matrices(ctx.model, ctx.args.optim_target_modules)

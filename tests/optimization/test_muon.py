@@ -93,11 +93,27 @@ class MuonTest(OptimizerChecks, TestCasePlus):
                 self.assertAlmostEqual(moved / (0.1 * 0.2 * (scale or 0.02)), 1.0, delta=0.25)
                 param.data.mul_(10)
 
-    def test_a_zero_gradient_moves_nothing(self):
-        param = torch.ones(4, 4, requires_grad=True)
-        param.grad = torch.zeros(4, 4)
-        Muon([param], [param]).step()
-        self.assertTrue(torch.equal(param, torch.ones(4, 4)))
+    @parameterized.expand([(False,), (True,)])
+    def test_a_zero_gradient_moves_nothing_and_nan_raises_nothing(self, halley):
+        params = [torch.ones(4, 4, requires_grad=True) for _ in range(2)]
+        params[0].grad, params[1].grad = torch.zeros(4, 4), torch.full((4, 4), torch.nan)
+        Muon(params, params, halley=halley).step()
+        self.assertTrue(torch.equal(params[0], torch.ones(4, 4)))
+        self.assertTrue(params[1].isnan().all())
+
+    @parameterized.expand([(shape, size) for shape in [(64, 64), (32, 200), (200, 32)] for size in (1e-9, 1.0, 1e9)])
+    def test_halleys_step_keeps_the_singular_vectors_and_evens_out_the_values(self, shape, size):
+        torch.manual_seed(0)
+        left, _, right = torch.linalg.svd(torch.randn(shape), full_matrices=False)
+        values = torch.cat([torch.logspace(0, -1.8, min(shape) - 4), torch.zeros(4)])
+        result = optimization_muon.orthogonalize_in_one_step((left * values * size @ right)[None])[0]
+        new_values = (left.T @ result @ right.T).diagonal()
+        torch.testing.assert_close(result, left * new_values @ right, rtol=0, atol=1e-3)
+        self.assertTrue(0.63 < new_values[:-4].min() < new_values.max() < 1.27)
+        self.assertLess(new_values[-4:].abs().max(), 1e-3)
+
+    def test_halleys_step_learns_and_resumes_exactly(self):
+        self.check_learns_and_resumes_exactly(optim_args="scale_parameter=True,halley=True")
 
     def test_embeddings_heads_and_norms_are_left_to_adamw(self):
         t5 = tiny_t5()
@@ -128,6 +144,7 @@ class MuonTest(OptimizerChecks, TestCasePlus):
     @parameterized.expand(
         [
             ({"optim_args": "ns_steps=2.5"}, "whole number"),
+            ({"optim_args": "ns_steps=2,halley=True"}, "takes the place"),
             ({"optim_args": "momentum=1"}, "momentum"),
             ({"optim_args": "min_scale=0.1"}, "only with `scale_parameter=True`"),
             ({"optim_args": "beta=0.9"}, "does not take"),
