@@ -2,13 +2,17 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
 
 from .optimization import Adafactor
 from .optimization_adafactor_sharded import step_sharded
+from .utils import logging
 
+
+logger = logging.get_logger(__name__)
 
 # The most elements that a temporary holds. A CPU wants it in its cache; an accelerator wants few, large kernels.
 _CPU_BLOCK = 2**19
@@ -116,6 +120,30 @@ class FusedAdafactor(Adafactor):
         blocks = (tensor.split(rows_per_block, dim=-2) for tensor in (params[0][None], grads, row_scales))
         for param, grad, row_scale in zip(*blocks):
             param.addcmul_(grad * row_scale, column_scales, value=-1)
+
+
+@cache
+def works_on(device: torch.device) -> bool:
+    """Whether [`FusedAdafactor`] may stand in for [`Adafactor`]. On a GPU they are first compared on a few numbers."""
+    if device.type != "cuda":
+        return device.type == "cpu"
+    try:
+        torch.testing.assert_close(_trial(FusedAdafactor, device), _trial(Adafactor, device), rtol=1e-3, atol=1e-4)
+    except (AssertionError, RuntimeError) as error:
+        logger.warning(f"Falling back from FusedAdafactor to Adafactor, because a trial raised {error!r}.")
+        return False
+    return True
+
+
+def _trial(optimizer_class: Any, device: torch.device) -> list[torch.Tensor]:
+    generator = torch.Generator().manual_seed(0)
+    params = [torch.randn(shape, generator=generator).to(device) for shape in ((8, 6), (8, 6), (6,))]
+    optimizer = optimizer_class(params, lr=0.1, relative_step=False)
+    for _ in range(2):
+        for param in params:
+            param.grad = torch.randn(param.shape, generator=generator).to(device)
+        optimizer.step()
+    return params
 
 
 def uses_fsdp2() -> bool:

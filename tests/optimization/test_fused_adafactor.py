@@ -137,14 +137,23 @@ class FusedAdafactorTest(TestCasePlus):
             rates.append(schedule.get_lr())
         torch.testing.assert_close(*rates)
 
-    def test_trainer_picks_it_for_the_scaled_recipe_on_a_cpu_only(self):
-        for optim_args, device, expected in [
-            (None, "cpu", Adafactor),
-            ("scale_parameter=True", "cpu", FusedAdafactor),
-            ("scale_parameter=True", "cuda", Adafactor),
+    def test_trainer_picks_it_for_the_scaled_recipe_and_on_a_gpu_only_after_a_trial(self):
+        def on_the_cpu(optimizer_class, _, trial=optimization_adafactor._trial):
+            return trial(optimizer_class, "cpu")
+
+        self.addCleanup(optimization_adafactor.works_on.cache_clear)
+        self.enterContext(patch.object(optimization_adafactor, "_trial", on_the_cpu))
+        for optim_args, device, step, expected in [
+            (None, "cpu", FusedAdafactor.step, Adafactor),
+            ("scale_parameter=True", "cpu", FusedAdafactor.step, FusedAdafactor),
+            ("scale_parameter=True", "cuda:0", FusedAdafactor.step, FusedAdafactor),
+            ("scale_parameter=True", "cuda:1", lambda _: None, Adafactor),
         ]:
             args = TrainingArguments(self.get_auto_remove_tmp_dir(), optim="adafactor", optim_args=optim_args)
-            with patch.object(TrainingArguments, "device", torch.device(device)):
+            with (
+                patch.object(TrainingArguments, "device", torch.device(device)),
+                patch.object(FusedAdafactor, "step", step),
+            ):
                 self.assertIs(Trainer.get_optimizer_cls_and_kwargs(args)[0], expected)
 
     def test_reads_no_value_from_the_device(self):
