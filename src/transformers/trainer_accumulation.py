@@ -99,7 +99,7 @@ class Step:
             device = trainer.args.device
             found = [counting(batch) for batch in self.batches]
             counts = torch.stack([torch.as_tensor(0 if n is None else n).to(device, torch.float32) for n in found])
-            misfits = counts.new_tensor(sum(n is None for n in found))
+            misfits = counts.new_full((), sum(n is None for n in found))
             total, parts = torch.stack([counts.sum(), misfits]), len(found)
             if self.is_spread:
                 total, parts = trainer.accelerator.gather(total[None]).sum(0), parts * trainer.args.world_size

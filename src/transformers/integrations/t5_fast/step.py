@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from ...loss.loss_chunked import chunked_cross_entropy, z_loss_of_logits
+from ...loss.loss_chunked import IGNORE_INDEX, chunked_cross_entropy, z_loss_of_logits
 from ...utils import logging
 from ...utils.cpu_memory import keep_freed_memory
 from .layers import Module, additive_mask, run_stack
@@ -22,6 +22,8 @@ logger = logging.get_logger(__name__)
 Pair = tuple[Any, Any]
 
 # `Trainer` passes the first, and neither changes what the model computes.
+# The chunked loss computes each logit twice, which on a CPU is not worth the memory of so few.
+_MOST_KEPT_LOGITS = 2**23
 _NEUTRAL_ARGUMENTS = ("num_items_in_batch", "return_dict")
 _STANDARD_MODULES = ("torch.nn.modules.", "transformers.models.", "transformers.activations")
 _ROLES: dict[str, type] = {
@@ -176,7 +178,12 @@ def fast_training_loss(model: Module, ids: Pair, masks: Pair, labels: torch.Tens
     hidden = run_stack(ops, model.decoder, decoder_inputs, decoder_mask, memory, mask, compile=compile)
     if model.config.model_type != "mt5" and model.config.scale_decoder_outputs:
         hidden = hidden * model.model_dim**-0.5
-    return chunked_cross_entropy(hidden, model.lm_head.weight, labels, model.fast_training.z_loss, compile=compile)
+    head, z_loss = model.lm_head.weight, model.fast_training.z_loss
+    if is_eager_cpu and labels.shape == hidden.shape[:-1] and labels.numel() * len(head) <= _MOST_KEPT_LOGITS:
+        logits, labels = ops.linear(hidden.flatten(0, 1), head), labels.flatten()
+        loss = F.cross_entropy(logits, labels, reduction="sum") / (labels != IGNORE_INDEX).sum().clamp(min=1)
+        return loss + z_loss * z_loss_of_logits(logits, labels) if z_loss else loss
+    return chunked_cross_entropy(hidden, head, labels, z_loss, compile=compile)
 
 
 def _compiles_blocks(model: Module) -> bool:
