@@ -114,6 +114,15 @@ class CorpusSplitsTest(CorpusTestCase):
         self.assertGreater(sum(map(len, documents)), 150_000)
         self.assertFalse([text for text in documents if "::=" in text or "\n" in text])
 
+    def test_the_docstrings_are_much_more_prose_and_only_stand_in_for_a_corpus(self):
+        corpus = self.load(demonstration="docstrings")
+        documents = texts_of(corpus.train) + texts_of(corpus.validation)
+        self.assertEqual(len(set(documents)), len(documents))
+        self.assertGreater(sum(len(text.split()) for text in documents), 300_000)
+        self.assertFalse([text for text in documents if ">>>" in text or "\n" in text])
+        with self.assertRaisesRegex(ValueError, "--demonstration"):
+            self.load(demonstration="docstrings", train_file=self.write("a.txt", ["a"]))
+
     @parameterized.expand(MODES)
     def test_sample_is_bounded_repeatable_and_spread_out(self, _, streaming):
         train = self.load(train_file=self.write("a.txt", DOCUMENTS), streaming=streaming).train

@@ -95,6 +95,10 @@ class CorpusArguments:
     quoted_cells: bool | None = field(
         default=None, metadata={"help": "Whether quotes in a CSV or TSV file enclose cells, or are part of the text."}
     )
+    demonstration: Literal["reference", "docstrings"] | None = field(
+        default=None,
+        metadata={"help": "With no text named: Python's language reference, or ten times as much with docstrings."},
+    )
     # Whether a program passes the training text itself.
     has_dataset: InitVar[bool] = False
 
@@ -163,6 +167,8 @@ class CorpusArguments:
                 ) from None
 
     def _check_combinations(self, has_dataset: bool) -> None:
+        if self.demonstration and (has_dataset or self.dataset_name or self.train_file):
+            raise ValueError("--demonstration is for a run that names no text of its own. Drop it.")
         if self.dataset_name and self.train_file:
             raise ValueError("--dataset_name and --train_file both name the training text. Pass only one of them.")
         if self.dataset_config_name and not self.dataset_name:

@@ -6,7 +6,7 @@ from typing import Any
 
 from ...utils import is_datasets_available, logging, requires_backends
 from .arguments import DEFAULT_VALIDATION_PERCENTAGE, CorpusArguments
-from .demo import demonstration_documents
+from .demo import demonstration_documents, docstring_documents
 from .files import Skip, is_saved_dataset, saved_splits
 from .hold_out import HoldOut, split_head
 from .loaded_datasets import TABLE_SHARDS, dataset_source
@@ -122,8 +122,11 @@ def load_text_corpus(
         name = args.dataset_name + (f" ({args.dataset_config_name})" if args.dataset_config_name else "")
         sources.update(_load_named_dataset(args, cache_dir, token, with_validation="validation" not in sources))
     else:
-        name = "Python's language reference (pydoc_data.topics)"
-        demo = datasets.Dataset.from_dict({"text": demonstration_documents()})
+        if args.demonstration == "docstrings":
+            name, documents = "the documentation of Python and its installed libraries", docstring_documents()
+        else:
+            name, documents = "Python's language reference (pydoc_data.topics)", demonstration_documents()
+        demo = datasets.Dataset.from_dict({"text": documents})
         texts = demo.to_iterable_dataset(num_shards=TABLE_SHARDS) if args.streaming else demo
         sources["train"] = [Source(name, texts, field="paragraphs")]
 
