@@ -87,7 +87,8 @@ def test_the_released_script_gives_the_released_run_and_todays_script_the_same_b
     flags = [*COMMANDS[name], "--hold_out", "head"]
     run_released_script(flags)
     assert_ends_as_released(name)
-    run_example([*flags, "--data_order", "trainer", "--output_dir", "today"])
+    iterations = ["--optim_args", "ns_steps=5"] if "muon" in name else []
+    run_example([*flags, *iterations, "--init", "stock", "--data_order", "trainer", "--output_dir", "today"])
     assert curve("today") == curve(name)
     assert Path("today/model.safetensors").read_bytes() == Path(name, "model.safetensors").read_bytes()
 

@@ -116,7 +116,7 @@ class FlagsTest(PretrainCase):
         plan = derive(given)
         self.assertEqual((plan["optim"], plan["optim_args"], plan.get("learning_rate")), expected)
 
-    def test_the_fast_step_is_the_default_on_a_cpu_only(self):
+    def test_the_fast_step_is_not_the_default_on_an_accelerator_without_cuda(self):
         for has_gpu, flags, expected in [(False, {}, True), (True, {}, False), (True, {"use_cpu": True}, True)]:
             with self.subTest(flags=flags), patch("torch.accelerator.is_available", return_value=has_gpu):
                 self.assertIs(hardware_defaults(flags)["fast_training"], expected)

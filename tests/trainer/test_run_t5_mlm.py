@@ -81,8 +81,8 @@ class RunT5MLMTest(TestCasePlus):
 
     def test_the_script_is_short_and_writes_what_the_call_writes(self):
         self.assertLessEqual(len(SCRIPT.read_text(encoding="utf-8").splitlines()), 120)
-        self.run_example("--max_steps 2 --max_eval_samples 2 --use_cpu")
-        run = pretrain(max_steps=2, max_eval_samples=2, use_cpu=True, output_dir="call")
+        self.run_example("--max_steps 2 --max_eval_samples 2 --use_cpu --demonstration reference")
+        run = pretrain(max_steps=2, max_eval_samples=2, use_cpu=True, demonstration="reference", output_dir="call")
         for name in ("model.safetensors", "config.json", "tokenizer.json", "tokenizer_config.json"):
             self.assertEqual(Path("t5-mlm", name).read_bytes(), Path(run.output_dir, name).read_bytes(), name)
 
@@ -104,7 +104,9 @@ class RunT5MLMTest(TestCasePlus):
         write_text(self.folder / "data/valid.txt", 5, seed=1)
         files = "--train_file data/train.txt --validation_file data/valid.txt"
         self.run_example(f"{SMALL} {QUICK} {files} --max_steps 200 --per_device_train_batch_size 8")
-        self.assertGreater(read("t5-mlm/eval_results.json")["eval_context_gain"], 0.5)
+        results = read("t5-mlm/eval_results.json")
+        self.assertGreater(results["eval_context_gain"], 0.5)
+        self.assertTrue(0 < results["eval_blank_accuracy"] <= results["eval_accuracy"])
 
     def test_the_flax_command_line_means_the_same(self):
         T5Config(d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2).save_pretrained("model")

@@ -46,6 +46,13 @@ class T5MLMTrainerTest(TestCasePlus):
         expected = [np.mean(nats), np.mean(correct), gain, bits]
         np.testing.assert_allclose([metrics[name] for name in METRICS], expected, atol=1e-5)
 
+    def test_a_blank_is_right_only_with_all_its_tokens_and_its_end(self):
+        labels = torch.tensor([[258, 9, 9, 257, 9, 256, 9, 1]] * 3 + [[258, 9, 1, *[-100] * 5]])
+        is_right = labels >= 0
+        is_right[0, 0] = is_right[1, 1] = is_right[1, 2] = is_right[2, 3] = is_right[2, 7] = False
+        counts = self.make_trainer().objective.count_blanks(labels, is_right)
+        self.assertEqual([each.tolist() for each in counts], [[3, 2, 1, 1], [3, 3, 3, 1]])
+
     def test_masks_do_not_depend_on_the_call_seed_or_batch_size(self):
         trainer = self.make_trainer()
         runs = [trainer.evaluate(), trainer.evaluate()]
@@ -54,7 +61,7 @@ class T5MLMTrainerTest(TestCasePlus):
         np.testing.assert_allclose(others, [first, first], atol=1e-5)
 
     def test_no_logits_are_kept(self):
-        self.assertEqual(self.make_trainer().predict(ROWS).predictions.shape, (len(ROWS), 5))
+        self.assertEqual(self.make_trainer().predict(ROWS).predictions.shape, (len(ROWS), 7))
 
     def test_evaluating_does_not_change_the_training(self):
         weights = []

@@ -34,6 +34,10 @@ class ModelArguments:
     special_tokens: list[str] | None = field(
         default=None, metadata={"help": "Tokens that the new tokenizer never splits, such as `'<de>' '<hu>'`."}
     )
+    init: Literal["tuned", "stock"] = field(
+        default="tuned",
+        metadata={"help": "A new T5's first weights. tuned reads its input far sooner. stock keeps the class's own."},
+    )
 
 
 @dataclass
@@ -76,7 +80,7 @@ class RunArguments:
     adafactor: bool = field(default=False, metadata={"help": "Use the Flax script's optimizer: scaled Adafactor."})
     z_loss: float = field(default=0.0, metadata={"help": "The weight of T5's z-loss. T5 itself used 1e-4."})
     fast_training: bool = field(
-        default=True, metadata={"help": "Use the fast training step. On a GPU it compiles, and is off unless given."}
+        default=True, metadata={"help": "Use the fast training step. On a GPU it compiles, after a check."}
     )
     total_batch_size: int | None = field(
         default=None, metadata={"help": "Rows per step on all devices together. The accumulation follows from it."}
@@ -99,6 +103,13 @@ class RunArguments:
     )
     overwrite_output_dir: bool = field(
         default=False, metadata={"help": "Replace an earlier run in --output_dir, and delete its checkpoints."}
+    )
+    embedding_rate: float | None = field(
+        default=None,
+        metadata={"help": "An absolute learning rate for the token embeddings, as a multiple of --learning_rate."},
+    )
+    peak_tflops: float | None = field(
+        default=None, metadata={"help": "One device's peak, to log the share that is reached. Common GPUs' is known."}
     )
 
 

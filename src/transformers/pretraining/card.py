@@ -13,6 +13,7 @@ from .fitting import vocabulary_size
 from .flags import Flags, spell, without
 from .objectives.base import Objective
 from .objectives.catalog import OBJECTIVES, noise_defaults
+from .optimizer_choice import told_recipe
 from .outputs import PLOT_NAME
 from .plan import Plan
 from .record import RunRecord
@@ -26,6 +27,7 @@ _RESULTS = {
     "loss": "Nats per label token",
     "cross_entropy": "The same, without what the model adds to its loss",
     "accuracy": "The share of label tokens that are the model's first guess",
+    "blank_accuracy": "The share of blanks that it fills exactly, given the blanks before them",
     "context_gain": "How much the loss rises with another example's input",
     "bits_per_byte": "Of the masked text; comparable across tokenizers",
 }
@@ -88,7 +90,6 @@ def write_card(
     }
     origin = record.flags.get("model_name_or_path") or record.objects.get("pretrained_model")
     transform = record.flags.get("transform") or record.objects.get("transform")
-    recipe = {name: value for name in ("optim", "optim_args") if (value := record.plan.get(name))}
     precision = "bf16" if args.bf16 else "fp16" if args.fp16 else "fp32"
     rows = plan.step_rows
     settings = {name: getattr(noise, name) for name in noise_defaults(kind)}
@@ -96,8 +97,9 @@ def write_card(
         f"Text: {_code(corpus)}" + (f", passed through {_code(transform)}" if transform else ""),
         *(f"Source: {_code(each.name)}, with {each.share:.1%} of the tokens" for each in data.shares),
         *([f"Noise: {_code(spell(settings))}"] if settings else []),
+        *([f"Initial values: {_code('--init tuned')}"] if record.plan.get("init") == "tuned" else []),
         f"Length: {record.step:,} steps of {rows:,} rows of up to {noise.max_seq_length:,} input tokens",
-        f"Optimizer: {_code(spell(recipe | {'learning_rate': args.learning_rate}))}",
+        f"Optimizer: {_code(told_recipe(plan))}",
         f"Hardware: {args.world_size} process(es) on {args.device.type}, in {precision}",
         "Software: " + ", ".join(f"{name} {version(name)}" for name in ("transformers", "torch", "datasets")),
     ]

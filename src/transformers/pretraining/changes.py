@@ -27,19 +27,35 @@ _ALTERNATIVES = (
     ("eval_strategy", "evaluation_strategy"),
 )
 _FIXED = {
-    **dict.fromkeys(("model_name_or_path", "config_name", "model_type"), "the model comes from the checkpoint"),
+    **dict.fromkeys(
+        ("model_name_or_path", "config_name", "model_type", "init"), "the model comes from the checkpoint"
+    ),
     **dict.fromkeys(
         ("tokenizer_name", "lossless_tokenizer", "special_tokens"),
         "the checkpoint's embeddings belong to its tokenizer",
     ),
     "objective": "the losses before and after would be of different tasks",
     "hold_out": "the validation text would be text that was trained on",
-    **dict.fromkeys(("optim", "optim_args", "optim_target_modules"), "the checkpoint holds that optimizer's state"),
+    **dict.fromkeys(
+        ("optim", "optim_args", "optim_target_modules", "embedding_rate"),
+        "the checkpoint holds that optimizer's state",
+    ),
     **dict.fromkeys(("data_order", "stream_lanes"), "the checkpoint's place in the data belongs to it"),
     "do_train": "a resume trains",
 }
 # Flags that start like this change how a run goes about its work, and not its result.
-_HOW = ("cache_dir", "dataloader_num", "dataloader_p", "ddp_", "disable_tqdm", "log", "save_", "use_cpu", "trust_")
+_HOW = (
+    "cache_dir",
+    "dataloader_num",
+    "dataloader_p",
+    "ddp_",
+    "disable_tqdm",
+    "log",
+    "peak_",
+    "save_",
+    "use_cpu",
+    "trust_",
+)
 _AFTER_TRAINING = (
     "do_eval",
     "do_predict",

@@ -18,7 +18,7 @@ from .run import pretrain
 
 _DESCRIPTION = """\
 Pretrain an encoder-decoder such as T5 or BART. With no flags, this trains a tokenizer and a tiny model on Python's
-language reference, offline. After a kill, the same command does what is left. A first argument that ends in .json or
+documentation, offline. After a kill, the same command does what is left. A first argument that ends in .json or
 .yaml is a file of flags."""
 # Each flag that matters, with its value's name and, if its own help text will not do, another.
 _SHORT_HELP: dict[str, list[tuple[str, str, str]]] = {
@@ -70,7 +70,7 @@ _SHORT_HELP: dict[str, list[tuple[str, str, str]]] = {
 _DERIVED = (
     "optim optim_args learning_rate weight_decay warmup_steps max_grad_norm max_seq_length output_dir do_train do_eval "
     "bf16 use_cpu fast_training logging_nan_inf_filter save_checksums dataloader_drop_last dataloader_pin_memory "
-    "remove_unused_columns"
+    "remove_unused_columns init embedding_rate demonstration tf32 dataloader_num_workers"
 ).split()
 
 

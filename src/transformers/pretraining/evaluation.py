@@ -164,6 +164,7 @@ class DenoisingTrainer(Trainer):
             other_nats, _, _ = self._score(model, inputs, "other_")
         sizes, counted = self._label_bytes(labels), labels != -100
         per_token = [nats, other_nats, guesses == labels, nats * (sizes > 0), sizes]
+        per_token += [count[:, None] for count in self.objective.count_blanks(labels, guesses == labels)]
         own_class: Any = type(self.model)
         if not own_class.forward.__module__.startswith("transformers.models."):
             # What the model adds to the batch's cross-entropy is shared among its labels.
@@ -196,9 +197,13 @@ class DenoisingTrainer(Trainer):
 
     @staticmethod
     def _metrics_of(sums: np.ndarray, counts: np.ndarray) -> dict[str, float]:
-        nats, other_nats, correct, text_nats, text_bytes, *own = sums.sum(0, dtype=np.float64) / counts.sum()
+        nats, other_nats, correct, text_nats, text_bytes, filled, blanks, *own = (
+            sums.sum(0, dtype=np.float64) / counts.sum()
+        )
         metrics = {"loss": own[0], "cross_entropy": nats} if own else {"loss": nats}
         metrics |= {"accuracy": correct, "context_gain": other_nats - nats}
+        if blanks:
+            metrics["blank_accuracy"] = filled / blanks
         if text_bytes:
             metrics["bits_per_byte"] = text_nats / text_bytes / math.log(2)
         return metrics

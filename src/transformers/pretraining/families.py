@@ -23,6 +23,7 @@ class Family:
         muon_modules (`str`, *optional*): A pattern for the linear layers that Muon takes, if not all hidden ones.
         offset_norms (`str`, *optional*): The class of norms that store their weight less 1, so that it starts at 0.
         has_experts (`bool`): Whether a batch may leave some of its weights without a gradient.
+        has_tuned_init (`bool`): Whether a new model gets `--init tuned` by default.
     """
 
     objective: str
@@ -34,6 +35,7 @@ class Family:
     muon_modules: str | None = None
     offset_norms: str | None = None
     has_experts: bool = False
+    has_tuned_init: bool = False
 
 
 def _initialize_switch(model: Any) -> None:
@@ -54,7 +56,7 @@ _TINY_BART = {
 }
 
 # Whether the head is tied is the config's to say, in every family.
-T5 = Family("span", "pad", has_uneven_scales=True, tiny={**_TINY_T5, "dropout_rate": 0.0})
+T5 = Family("span", "pad", has_uneven_scales=True, tiny={**_TINY_T5, "dropout_rate": 0.0}, has_tuned_init=True)
 # Padding has no embedding to learn in these, so it cannot start the decoder.
 BART = Family("bart", "eos", has_uneven_scales=False, tiny=_TINY_BART)
 OTHER = replace(BART, tiny={})
@@ -75,6 +77,11 @@ FAMILIES = {
 
 def family_of(model_type: str) -> Family:
     return FAMILIES.get(model_type, OTHER)
+
+
+def uses_every_weight(model: Any, model_type: str) -> bool:
+    """Whether each weight is known to get a gradient from every batch."""
+    return type(model).__module__.startswith("transformers.models.") and family_of(model_type) is T5
 
 
 def library_type(config_class: type | None) -> str:

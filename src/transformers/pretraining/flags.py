@@ -40,7 +40,7 @@ PLACE = ("output_dir", "resume_from_checkpoint", "overwrite_output_dir", "prepar
 # With --total_batch_size, flags that start like this fit a run to its hardware, and do not make it another run.
 _HARDWARE = (
     "activation_checkpointing auto_find_batch_size dataloader_m dataloader_num dataloader_p ddp_ fsdp per_device_ "
-    "save_minutes save_on_each_node use_cpu"
+    "peak_tflops save_minutes save_on_each_node use_cpu"
 ).split()
 
 _KIND_NAMES = {

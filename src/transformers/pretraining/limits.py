@@ -26,6 +26,7 @@ _FLAGS: dict[str, tuple[float, float]] = {
     "shuffle_buffer_size": (1, 10**8),
     "dataloader_num_workers": (0, 1024),
     "preprocessing_num_workers": (1, 1024),
+    **dict.fromkeys(("embedding_rate", "peak_tflops"), (1e-3, _MILLION)),
     "label_smoothing_factor": (0, 1),
     **dict.fromkeys(("adam_beta1", "adam_beta2"), (0, 1)),
     **dict.fromkeys(("seed", "data_seed"), (0, 2**32 - 1)),
@@ -54,7 +55,7 @@ def check_flags(flags: Mapping[str, Any]) -> None:
         if isinstance(value, float) and not math.isfinite(value):
             raise ValueError(f"--{name} must be a finite number, not {value}.")
         # That is how Trainer spells "count epochs".
-        if name in _FLAGS and (name, value) != ("max_steps", -1):
+        if name in _FLAGS and value is not None and (name, value) != ("max_steps", -1):
             _check(f"--{name}", value, *_FLAGS[name])
 
 

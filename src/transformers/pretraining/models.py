@@ -26,6 +26,7 @@ from .fitting import configure_for
 from .overrides import LIVE_OVERRIDES, all_configs, override, parse_overrides
 from .record import RunRecord
 from .report import say, warn
+from .tuned_init import has_t5_blocks, tune_initial_values
 
 
 # Names that old checkpoints give to today's classes.
@@ -200,6 +201,24 @@ class ModelBuilder:
             return self._from_shards(self._load_config(folder), folder).eval()
         loader = self.own_class or AutoModelForSeq2SeqLM
         return loader.from_pretrained(folder, config=self._load_config(folder), **self.hub, **self._trust)
+
+
+def give_initial_values(model: Any, init: str, record: RunRecord) -> str:
+    """Does to a new `model` what `--init` says, if that can be done, and returns what was done."""
+    is_asked, name = "init" in record.flags, type(model).__name__
+    if init == "tuned" and has_t5_blocks(model):
+        tune_initial_values(model)
+        say("It starts from tuned initial values. --init stock keeps its class's own.")
+        return "tuned"
+    if init == "tuned" and is_asked:
+        raise ValueError(f"--init tuned is for T5's blocks, which {name} does not have. Drop it.")
+    if init == "tuned":
+        say(
+            f"{name} does not have T5's blocks, so it keeps its initial values. To compare it with T5, give that --init stock."
+        )
+    elif "model" in record.objects and has_t5_blocks(model) and not is_asked and not record.flags.get("adafactor"):
+        say('The model keeps the weights that it came with. A new T5 learns far sooner with `init="tuned"`.')
+    return "stock"
 
 
 def _with_decoder_cache(model: Any) -> Any:

@@ -111,8 +111,8 @@ class ParallelTrainer(DenoisingTrainer):
     def _ask_others(self) -> tuple[bool, bool]:
         """Whether any process has had a signal, and whether any has a save due by its clock."""
         is_due = bool(self.run.save_minutes) and time.monotonic() - self._saved_at >= 60 * self.run.save_minutes
-        # Each process has counted its tokens for all. Trainer's own loader has put them on the device, so those stay.
-        tokens = (int(self._tokens) - self._agreed_tokens) // self.team.size if self._progress else 0
+        # Trainer's own loader has put its batches on the device, so there each process counts its tokens for all.
+        tokens = self._progress.loader.take_tokens() if self._progress else 0
         *answers, tokens = self.team.add_up(
             [self.signals.has_come, is_due, tokens], timedelta(seconds=self.args.ddp_timeout)
         )

@@ -1,21 +1,23 @@
 """Resolves flags into the plan of a run."""
 
+import multiprocessing
 import os
 from collections.abc import Collection
 from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
+import psutil
 import torch
 
 from ..data.corpus.arguments import CorpusArguments
 from ..trainer import Trainer
 from ..training_args import TrainingArguments
-from ..utils import is_torch_xla_available
+from ..utils import is_torch_tf32_available, is_torch_xla_available
 from .arguments import ModelArguments, ObjectiveArguments, RunArguments
 from .families import family_of
 from .flags import Flags, part_of, read_flags_file, without
-from .objectives.catalog import check_objective, noise_defaults
+from .objectives.catalog import OBJECTIVES, check_objective, noise_defaults
 from .order.batch_size import split_step
 from .recipes import RECIPES, with_recipe
 from .report import say, warn
@@ -26,6 +28,7 @@ DEFAULT_OUTPUT_DIR = "t5-mlm"
 # The filter would hide a NaN loss, and waits for the GPU at every step.
 _DEFAULTS = {"do_eval": True, "logging_nan_inf_filter": False, "save_checksums": True, "hold_out": "spread"}
 _TINY_LENGTH = 64
+_MOST_WORKERS = 4
 _DEMONSTRATION = {
     "max_steps": 1000,
     "per_device_train_batch_size": 16,
@@ -98,6 +101,8 @@ def derive(given: Flags, objects: Collection[str] = (), model_type: str = "t5") 
         defaults["max_seq_length"] = _TINY_LENGTH
     if not present & {"dataset_name", "train_file", "train_dataset", "num_train_epochs"}:
         defaults |= _DEMONSTRATION
+    if not present & {"dataset_name", "train_file", "train_dataset"}:
+        defaults["demonstration"] = "docstrings"
     if "eval_steps" in flags:
         defaults["eval_strategy"] = "steps"
     defaults["data_order"] = "trainer" if _flag_of_trainers_loader(flags) or is_torch_xla_available() else "portable"
@@ -105,6 +110,9 @@ def derive(given: Flags, objects: Collection[str] = (), model_type: str = "t5") 
         defaults["save_strategy"] = "no"
     # Asking only for a pretrained model's evaluation is the one way to get no training without saying so.
     defaults["do_train"] = not (is_continued and present & {"do_eval", "do_predict"})
+    # A model object has its weights already, and the Flax script's flags mean what they did there.
+    is_tuned = family.has_tuned_init and not is_continued and not present & {"model", "adafactor"}
+    flags = {"init": "tuned" if is_tuned else "stock", **flags}
     return defaults | with_recipe(flags, is_continued, family) | {"objective": objective}
 
 
@@ -112,13 +120,29 @@ def hardware_defaults(flags: Flags) -> Flags:
     """What is chosen anew each time that a run starts, since it may come back on another machine."""
     has_accelerator = torch.accelerator.is_available() or is_torch_xla_available()
     has_cuda = torch.cuda.is_available() and not flags.get("use_cpu")
+    has_bf16 = has_cuda and torch.cuda.is_bf16_supported(including_emulation=False)
     return {
         # Without this, accelerate would let each of torchrun's processes train alone, all into the same folder.
         "use_cpu": "LOCAL_RANK" in os.environ and not has_accelerator,
-        "fast_training": bool(flags.get("use_cpu")) or not has_accelerator,
+        "fast_training": bool(flags.get("use_cpu"))
+        or not has_accelerator
+        or (has_cuda and not flags.get("deepspeed")),
         "dataloader_pin_memory": has_cuda,
-        "bf16": has_cuda and not flags.get("fp16") and torch.cuda.is_bf16_supported(including_emulation=False),
+        "bf16": has_bf16 and not flags.get("fp16"),
+        "tf32": (has_cuda and is_torch_tf32_available()) or None,
     }
+
+
+def _default_workers(values: Flags, objects: Collection[str]) -> int:
+    """A GPU's batches are made ahead in other processes, where that changes no row and runs no code of the user's."""
+    is_own = {"transform", "objective", "train_dataset"} & set(objects) or values.get("transform")
+    if not torch.cuda.is_available() or values["use_cpu"] or values["data_order"] != "portable":
+        return 0
+    # Otherwise each worker would run the user's script again.
+    if is_own or values["objective"] not in OBJECTIVES or multiprocessing.get_all_start_methods()[0] != "fork":
+        return 0
+    cores = len(psutil.Process().cpu_affinity()) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return max(min(cores - 1, _MOST_WORKERS), 0)
 
 
 def _for_this_machine(flags: Flags) -> Flags:
@@ -177,6 +201,7 @@ def _set_batches(values: Flags, run: RunArguments, args: TrainingArguments) -> N
 def make_plan(values: Flags, objects: Collection[str], processes: int = 1, share_a_disk: bool = True) -> Plan:
     """Turns the result of `derive` into a plan, and refuses values that cannot work together."""
     values = _for_this_machine(values)
+    values.setdefault("dataloader_num_workers", _default_workers(values, objects))
     _fit_to_processes(values, processes, share_a_disk)
     given = dict(values)
     if values.get("streaming") and values["objective"] != "span" and values["data_order"] == "trainer":
@@ -198,6 +223,10 @@ def make_plan(values: Flags, objects: Collection[str], processes: int = 1, share
         has_tokenizer = plan.model.tokenizer_name or plan.model.model_name_or_path
         if getattr(plan.model, name) and (has_tokenizer or {"tokenizer", "pretrained_model"} & set(objects)):
             raise ValueError(f"--{name} is for training a tokenizer, but this run has one already. Drop one of them.")
+    if plan.model.init == "tuned" and (plan.model.model_name_or_path or "pretrained_model" in objects):
+        raise ValueError("--init tuned is for a new model, and this one has its weights. Drop it.")
+    if plan.run.embedding_rate and args.deepspeed:
+        raise ValueError("DeepSpeed may build its own optimizer, without --embedding_rate. Drop one of them.")
     check_objective(values)
     if args.do_train and args.optim in RECIPES and not args.optim_target_modules:
         # A stand-in model, so that a mistake in --optim_args shows before the corpus is prepared.

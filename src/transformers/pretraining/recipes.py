@@ -15,14 +15,20 @@ RECIPES: dict[str, dict[str, Any]] = {
     "adafactor": {"learning_rate": 0.02, "max_grad_norm": 0.0, "warmup_steps": 0.05},
 }
 CONTINUED_RATE = 0.001
+# With the tuned initial values, whose embeddings are of size 1.
+EMBEDDING_RATES = {"muon": 5.0, "adamw_rms": 10.0}
 # For the families whose tensors start at one size. Their rates are absolute, as AdamW's are.
 _EVEN_RECIPE: dict[str, Any] = {"weight_decay": 0.01, "warmup_steps": 0.05}
 _EVEN_CONTINUED_RATE = 2e-5
 _EVEN_RATE, _ITS_WIDTH = 0.003, 128
 
 
+def optimizer_settings(optim_args: str | None) -> dict[str, str]:
+    return dict(item.partition("=")[::2] for item in (optim_args or "").replace(" ", "").split(","))
+
+
 def _scale_setting(optim_args: str | None) -> bool | None:
-    settings = dict(item.partition("=")[::2] for item in (optim_args or "").replace(" ", "").split(","))
+    settings = optimizer_settings(optim_args)
     try:
         return boolean(settings["scale_parameter"]) if "scale_parameter" in settings else None
     except ValueError as error:
@@ -57,6 +63,8 @@ def with_recipe(flags: Mapping[str, Any], is_continued: bool, family: Family = T
     settings = {}
     if scales_its_steps(optim, optim_args):
         settings = RECIPES[optim] | ({"learning_rate": CONTINUED_RATE} if is_continued else {})
+        if flags.get("init") == "tuned" and optim in EMBEDDING_RATES:
+            settings["embedding_rate"] = EMBEDDING_RATES[optim]
     elif not is_uneven and (optim == "muon" or "optim" not in flags):
         settings = _EVEN_RECIPE | ({"learning_rate": _EVEN_CONTINUED_RATE} if is_continued else {})
     if optim == "muon" and family.muon_modules:

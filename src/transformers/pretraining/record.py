@@ -13,6 +13,15 @@ from .plan import DEFAULT_OUTPUT_DIR, derive
 
 
 FORMAT_VERSION = 2
+# What a run did if it is from before these were flags.
+BEFORE_THE_CHOICE = {
+    "hold_out": "head",
+    "data_order": "trainer",
+    "init": "stock",
+    "embedding_rate": None,
+    "demonstration": None,
+    "halley": False,
+}
 
 Stage = Literal["training", "trained", "finished", "checkpoint"]
 
@@ -82,8 +91,7 @@ class RunRecord:
             if version == FORMAT_VERSION:
                 record = cls(**content)
                 record._check_names()
-                # A run without these is from before there was a choice.
-                record.plan = {"hold_out": "head", "objective": "span", "data_order": "trainer"} | record.plan
+                record.plan = {"objective": "span", **BEFORE_THE_CHOICE} | record.plan
                 return record
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise ValueError(
@@ -113,7 +121,7 @@ def _from_version_1(flags: Flags, folder: Path) -> RunRecord:
     flags = without(command, PLACE)
     asked_for = Path(command.get("output_dir", DEFAULT_OUTPUT_DIR)).name
     record = RunRecord(flags, derive(flags), command=command, asked_for=asked_for, history=[(0, flags)])
-    record.plan |= {"hold_out": "head", "data_order": "trainer"}
+    record.plan |= BEFORE_THE_CHOICE
     record.overwrote = bool(command.get("overwrite_output_dir"))
     if flags.get("data_seed") == 0:
         # That release took 0 for unset when it shuffled a stream.

@@ -51,16 +51,24 @@ class Bars(ProgressCallback):
 
 
 class LogLines(TrainerCallback):
-    """One line for each log. The speed is that since the line before, and the time left goes by this process's steps."""
+    """
+    One line for each log. The speed is that since the line before, and the time left goes by this process's steps.
 
-    def __init__(self, count_tokens: Callable[[], int]) -> None:
-        self.count_tokens = count_tokens
+    Args:
+        counts_operations (`bool`): Whether the state's `total_flos` is right.
+        peak (`float`, *optional*): The operations a second that the devices can do.
+    """
+
+    def __init__(
+        self, count_tokens: Callable[[], int], counts_operations: bool = False, peak: float | None = None
+    ) -> None:
+        self.count_tokens, self.counts_operations, self.peak = count_tokens, counts_operations, peak
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         self._first_step, self._start = state.global_step, time.perf_counter()
-        self._last = self._start, self.count_tokens()
+        self._last = self._start, self.count_tokens(), state.total_flos
 
     def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         logs = kwargs["logs"]
@@ -73,8 +81,14 @@ class LogLines(TrainerCallback):
             now, tokens = time.perf_counter(), self.count_tokens()
             speed = (tokens - self._last[1]) / (now - self._last[0])
             left = (now - self._start) / (state.global_step - self._first_step) * (state.max_steps - state.global_step)
-            parts += [f"tokens {tokens:,}", f"tokens/s {speed:,.0f}", f"left {timedelta(seconds=round(left))}"]
-            self._last = now, tokens
+            parts += [f"tokens {tokens:,}", f"tokens/s {speed:,.0f}"]
+            if self.counts_operations:
+                rate = (state.total_flos - self._last[2]) / (now - self._last[0])
+                parts.append(
+                    f"TFLOP/s {rate / 1e12:.3g}" + (f" ({rate / self.peak:.1%} of peak)" if self.peak else "")
+                )
+            parts.append(f"left {timedelta(seconds=round(left))}")
+            self._last = now, tokens, state.total_flos
         say("  ".join(parts))
 
 

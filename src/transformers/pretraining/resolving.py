@@ -13,7 +13,7 @@ from .limits import check_flags
 from .models import ModelBuilder
 from .objectives.catalog import OBJECTIVES, noise_defaults
 from .plan import derive
-from .record import RunRecord
+from .record import BEFORE_THE_CHOICE, RunRecord
 from .report import say, warn
 from .request import Request
 
@@ -85,9 +85,9 @@ def _told_by_position(checkpoint: str | None) -> Flags:
     try:
         position = json.loads(Path(checkpoint, "data_state_0.json").read_bytes())
         flags = {} if "rows" in position["loader"] else {"data_order": "trainer"}
-        return flags | ({"hold_out": "head"} if position["version"] == 1 else {})
+        return flags | ({"hold_out": "head", "init": "stock"} if position["version"] == 1 else {})
     except (OSError, KeyError, TypeError, ValueError):
-        return {"data_order": "trainer"}
+        return {"data_order": "trainer", "init": "stock"}
 
 
 def _model_type(request: Request, checkpoint: str | None) -> str:
@@ -99,10 +99,12 @@ def _model_type(request: Request, checkpoint: str | None) -> str:
 
 def resolve_anew(request: Request, folder: Path, is_resumed: bool = False, checkpoint: str | None = None) -> Resolved:
     """For a new run in `folder`, or one that `is_resumed` from a `checkpoint` without a record."""
-    flags = _told_by_position(checkpoint) | request.run_flags
+    flags = (told := _told_by_position(checkpoint)) | request.run_flags
     inherited = _inherited(flags, request)
     model_type = _model_type(request, checkpoint)
     plan = derive(inherited | flags | ({"do_train": True} if is_resumed else {}), request.objects, model_type)
+    if "init" in told:
+        plan |= {name: flags.get(name, BEFORE_THE_CHOICE[name]) for name in ("demonstration", "halley")}
     check_flags(plan)
     usual = declared_defaults() | noise_defaults(plan["objective"]) | {"objective": family_of(model_type).objective}
     if own := {name: value for name, value in inherited.items() if value != usual[name]}:

@@ -18,24 +18,25 @@ from .arguments import IDLE_FLAGS
 from .card import write_card
 from .choice import Start
 from .disks import Disks
-from .families import FAMILIES, family_of
+from .families import FAMILIES, family_of, uses_every_weight
 from .fitting import check_positions, fit_generation, fit_to_tokenizer, try_out, vocabulary_size
-from .flags import declared_defaults, spell
+from .flags import declared_defaults
 from .limits import check_config, check_memory
-from .models import ModelBuilder, load_weights, require_same_class
+from .models import ModelBuilder, give_initial_values, load_weights, require_same_class
 from .objectives.base import Objective, make_batch
 from .objectives.catalog import build_objective
+from .optimizer_choice import settle_optimizer, told_recipe
 from .order.lanes import LaneRows
 from .outputs import CARD_NAME, PLOT_NAME, RECORD_NAME, STATE_NAME
 from .own_code import remember_consent
 from .plan import Plan
 from .plot import plot_loss
-from .recipes import rate_by_width
 from .report import say, warn
 from .request import Request
 from .run_folder import RunFolder
 from .sharding import refuse_layer_drop
 from .signals import Signals
+from .step_choice import choose_step
 from .text import RunText
 from .tokenizer_choice import given_tokenizer, stand_in_tokenizer
 from .trainer import PretrainingTrainer
@@ -142,8 +143,15 @@ class Stages:
         with self.team.failing_together():
             self.model = model = self._make_model(self.config)
         say(f"The model has {model.num_parameters():,} parameters.")
-        if rate := rate_by_width(self.record.plan, family_of(self.record.model_type), model):
-            self.record.plan["learning_rate"] = args.learning_rate = rate
+        if self.trains:
+            settle_optimizer(self.record, plan, model, self.objective)
+        if (
+            self.trains
+            and args.ddp_find_unused_parameters is None
+            and uses_every_weight(model, self.record.model_type)
+        ):
+            # The search costs time at every step.
+            args.ddp_find_unused_parameters = False
         if "remove_unused_columns" not in self.record.plan:
             # A `forward` of one's own need not name its arguments.
             args.remove_unused_columns = False
@@ -182,6 +190,8 @@ class Stages:
                 else self.builder.build(config, self.tokenizer)
             )
         fit_to_tokenizer(model, self.tokenizer)
+        if self.trains and not self.saved:
+            self.record.plan["init"] = give_initial_values(model, self.plan.model.init, self.record)
         example = make_batch(self.objective, [self.data.validation[0]], np.random.default_rng(0))
         if self.record.model_type not in FAMILIES:
             try_out(model, example)
@@ -196,19 +206,6 @@ class Stages:
         if self.start.stage == "trained":
             load_weights(model, self.start.path)
         return model
-
-    def _choose_step(self) -> None:
-        run, model = self.plan.run, self.model
-        is_asked = run.z_loss or "fast_training" in self.record.plan
-        if not hasattr(model, "enable_fast_training"):
-            if is_asked and run.fast_training:
-                raise ValueError(f"--fast_training and --z_loss are for T5's classes, and not {type(model).__name__}.")
-        elif model.fast_training is not None and not is_asked:
-            say("The fast step stays as it was set up on the model.")
-        elif run.fast_training:
-            model.enable_fast_training(z_loss=run.z_loss, compile=self.args.device.type == "cuda")
-        else:
-            model.disable_fast_training()
 
     def _take_over(self) -> None:
         self.record.stage, self.record.was_stopped = "training", False
@@ -227,13 +224,12 @@ class Stages:
     def train(self) -> None:
         """From the stage `training` to `trained`."""
         args, trainer, record = self.args, self.trainer, self.record
-        self._choose_step()
+        choose_step(self.model, self.plan, record.plan, self.objective, self.data.validation, self.team)
         if args.fp16 and family_of(record.model_type).has_uneven_scales:
             warn("T5's activations overflow in fp16, and the loss turns to NaN. Use --bf16, or full precision.")
         if self.plan.run.adafactor and record.flags.get("weight_decay"):
             warn("As in the Flax script, --adafactor applies no --weight_decay. `--optim adafactor` does.")
-        recipe = {name: value for name in ("optim", "optim_args") if (value := record.plan.get(name))}
-        say(f"Training with {spell(recipe | {'learning_rate': args.learning_rate})}.")
+        say(f"Training with {told_recipe(self.plan)}.")
         metrics = trainer.train(resume_from_checkpoint=self.start.checkpoint).metrics
 
         stoppers = [each for each in trainer.callback_handler.callbacks if isinstance(each, EarlyStoppingCallback)]
@@ -293,6 +289,8 @@ class Stages:
         shown = np.stack([raw_tokens(rows[index]) for index in range(0, len(rows), max(len(rows) // 4, 1))[:4]])
         try:
             say(f"\n{self.objective.show(self.model.eval(), shown.astype(np.int64))}")
+            if (share := self.metrics.get("eval_blank_accuracy")) is not None:
+                say(f"These rows are evenly spaced. Of all held-out blanks, the model fills {share:.1%} exactly.")
         except Exception as error:
             is_ours = all(type(each).__module__.startswith("transformers.") for each in (self.model, self.objective))
             if is_ours and self.record.model_type in FAMILIES:

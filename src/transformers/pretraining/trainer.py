@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +18,11 @@ from ..training_args import TrainingArguments
 from ..utils import hf_api
 from .families import family_of
 from .objectives.base import Objective, ObjectiveCollator
+from .operations import COUNTED_TYPES, Operations, peak_of_run
 from .parallel_trainer import ParallelTrainer
 from .record import RunRecord
 from .report import Bars, LogLines, say
+from .tuned_init import has_t5_blocks
 
 
 class _AfterFirstStep(TrainerCallback):
@@ -60,13 +63,32 @@ class _ZeroGradients(TrainerCallback):
                 weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
 
 
-def _scale_as_if_one(optimizer: torch.optim.Optimizer, weights: set[Any]) -> None:
-    """Steps that are relative to a tensor's size would nearly freeze `weights`, which are stored as their distance from 1."""
-    for group in [each for each in optimizer.param_groups if each.get("scale_parameter")]:
-        if moved := [weight for weight in group["params"] if weight in weights]:
+def _non_finite_guard(args: TrainingArguments) -> NonFiniteLossCallback:
+    """It looks at every log and save. To look in between would wait for a GPU."""
+    is_logged = args.device.type != "cpu" and args.logging_strategy == "steps" and args.logging_steps >= 1
+    return NonFiniteLossCallback(check_steps=int(args.logging_steps) if is_logged else None)
+
+
+def _set_apart(optimizer: torch.optim.Optimizer, weights: set[Any], changes: Callable[[dict], dict]) -> None:
+    """Moves `weights` into groups of their own, with the `changes` to their groups' settings, if there are any."""
+    for group in list(optimizer.param_groups):
+        if (moved := [weight for weight in group["params"] if weight in weights]) and (changed := changes(group)):
             group["params"] = [weight for weight in group["params"] if weight not in weights]
-            floor = {"min_scale": 1.0} if "min_scale" in group else {"eps": (group["eps"][0], 1.0)}
-            optimizer.add_param_group({**group, **floor, "params": moved})
+            optimizer.add_param_group({**group, **changed, "params": moved})
+
+
+def _scale_as_if_one(group: dict[str, Any]) -> dict[str, Any]:
+    """Steps that are relative to a tensor's size would nearly freeze weights that are stored as their distance from 1."""
+    if not group.get("scale_parameter"):
+        return {}
+    return {"min_scale": 1.0} if "min_scale" in group else {"eps": (group["eps"][0], 1.0)}
+
+
+def _at_absolute_rate(group: dict[str, Any], factor: float) -> dict[str, Any]:
+    """A high rate that was relative to their size would make embeddings grow without bound."""
+    if group["lr"] is None:
+        raise ValueError("This optimizer sets its own rates, so --embedding_rate cannot apply. Drop it.")
+    return {"lr": factor * group["lr"]} | ({"scale_parameter": False} if "scale_parameter" in group else {})
 
 
 class PretrainingTrainer(ParallelTrainer):
@@ -89,13 +111,17 @@ class PretrainingTrainer(ParallelTrainer):
         self._take_over = _AfterFirstStep(take_over)
         self._bars, self._family = Bars(), family_of(record.model_type)
         # In this order, a first step whose loss is not finite takes nothing over.
-        callbacks = [NonFiniteLossCallback(), self._take_over, *(kwargs.pop("callbacks", None) or ())]
+        callbacks = [_non_finite_guard(kwargs["args"]), self._take_over, *(kwargs.pop("callbacks", None) or ())]
         callbacks += [_ZeroGradients()] if self._family.has_experts else []
         super().__init__(data_collator=ObjectiveCollator(objective), callbacks=callbacks, **kwargs)
         self.remove_callback(PrinterCallback if self.args.disable_tqdm else DEFAULT_PROGRESS_CALLBACK)
         if not self.args.disable_tqdm:
             self.add_callback(self._bars)
-        self._log_lines = LogLines(self._count_tokens)
+        is_counted = record.model_type in COUNTED_TYPES and has_t5_blocks(self.model)
+        self._operations = Operations.of(self.model) if is_counted else None
+        if self.run.peak_tflops and not is_counted:
+            raise ValueError(f"The operations of {type(self.model).__name__} are not counted. Drop --peak_tflops.")
+        self._log_lines = LogLines(self._count_tokens, is_counted, peak_of_run(self.args, self.run.peak_tflops))
         self._resume_changes = _FlagChanges()
         self._earlier_tokens = 0
         self._checkpoint_record: RunRecord | None = None
@@ -130,8 +156,18 @@ class PretrainingTrainer(ParallelTrainer):
         is_new, optimizer = self.optimizer is None, super().create_optimizer(*args, **kwargs)
         norms = [each for each in self.model.modules() if type(each).__name__ == self._family.offset_norms]
         if is_new and norms:
-            _scale_as_if_one(optimizer, {norm.weight for norm in norms})
+            _set_apart(optimizer, {norm.weight for norm in norms}, _scale_as_if_one)
+        if is_new and (factor := self.run.embedding_rate):
+            _set_apart(
+                optimizer, {self.model.get_input_embeddings().weight}, partial(_at_absolute_rate, factor=factor)
+            )
         return optimizer
+
+    def floating_point_ops(self, inputs: dict[str, Any]) -> int:
+        if self._operations is None:
+            return super().floating_point_ops(inputs)
+        rows, length = inputs["input_ids"].shape
+        return self._operations.of_batch(rows, length, inputs["labels"].shape[1])
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "train_loss" in logs:

@@ -58,6 +58,10 @@ class Objective(ABC):
         """Which labels stand for text that the input hides. Bits per byte are reported only if there are any."""
         return torch.zeros_like(labels, dtype=torch.bool)
 
+    def count_blanks(self, labels: torch.Tensor, is_right: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """For each row, how many blanks are wholly right, given which labels are, and how many there are, if any."""
+        return torch.zeros_like(labels[:, 0]), torch.zeros_like(labels[:, 0])
+
     def tasks(self) -> dict[str, tuple[float, "Objective"]]:
         """If it is a mixture, the share and the objective of each part, by the name that the results give it."""
         return {"": (1.0, self)}

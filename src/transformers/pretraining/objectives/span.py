@@ -48,6 +48,14 @@ class SpanCorruption(Objective):
             seen += is_sentinel
         return is_text
 
+    def count_blanks(self, labels: torch.Tensor, is_right: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        is_sentinel = ((labels >= 0) & ~self.is_text(labels)).long()
+        # The token that ends a blank is part of the guess. The first sentinel ends none.
+        blank = is_sentinel.cumsum(1) - is_sentinel
+        errors = torch.zeros_like(labels).scatter_add(1, blank, ((labels >= 0) & ~is_right).long())
+        count = is_sentinel.sum(1)
+        return count - (errors[:, 1:] > 0).sum(1), count
+
     def summary(self, input_length: int) -> str:
         return f"Each becomes {input_length} input and {self.lengths(input_length)[1]} label tokens."
 

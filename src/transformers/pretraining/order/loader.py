@@ -42,7 +42,7 @@ class StepLoader:
 
     def __init__(self, order: Order, args: TrainingArguments, batch_size: int) -> None:
         self.order, self.args, self.batch_size = order, args, batch_size
-        self.epoch = self.place = 0
+        self.epoch = self.place = self._tokens = 0
         self.must_replay = False
         self.workers = args.dataloader_num_workers
         if order.is_stream:
@@ -83,7 +83,20 @@ class StepLoader:
             examples = [found[key] for key in sorted(found)]
             for first in range(0, len(examples), self.batch_size):
                 batch = pad_examples(examples[first : first + self.batch_size], order.objective.tokenizer.pad_token_id)
-                yield {name: each.pin_memory() for name, each in batch.items()} if is_pinned else batch
+                self._tokens += (
+                    int(batch["attention_mask"].sum()) if "attention_mask" in batch else batch["input_ids"].numel()
+                )
+                if is_pinned:
+                    # Trainer's own copy would wait until the device has done all that it was given.
+                    batch = {
+                        name: each.pin_memory().to(self.args.device, non_blocking=True) for name, each in batch.items()
+                    }
+                yield batch
+
+    def take_tokens(self) -> int:
+        """The input tokens, without padding, that were yielded since the last call."""
+        count, self._tokens = self._tokens, 0
+        return count
 
     def commit(self) -> None:
         """Notes that the step whose batches were yielded last has been trained on."""

@@ -1,0 +1,100 @@
+"""
+Initial values with which a new T5 reads its input from the first steps.
+
+To fill a blank, the decoder must find its sentinel among the inputs, and the encoder must have put the neighbouring
+words there. From T5's own values, neither is rewarded until the other exists. These values start with both.
+"""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..models.t5.modeling_t5 import T5Attention
+
+
+# How fast the sharpest heads' attention falls with the logarithm of the distance. The dullest heads have a quarter of it.
+_ENCODER_SLOPE, _DECODER_SLOPE = 5.0, 1.0
+# In slopes, how much less an encoder's head attends to the token itself and to the side that is not its own.
+_OTHER_SIDE = 2.0
+# The standard deviation of cross-attention's scores for tokens that differ.
+_MATCH = 3.5
+# The share of the width that no layer writes to at first, so that it says which token a position holds at any depth.
+_RESERVED = 0.25
+# As multiples of T5's own. The outputs' are for two blocks, and fall with the square root of their number.
+_QUERY, _ATTENTION_OUTPUT, _FEED_FORWARD_OUTPUT = 0.3, 1.5, 0.75
+
+
+def _attentions(module: nn.Module) -> list[Any]:
+    return [each for each in module.modules() if hasattr(each, "has_relative_attention_bias")]
+
+
+def has_t5_blocks(model: Any) -> bool:
+    """Whether the attention in both stacks is laid out as T5's is, which a class of one's own need not keep."""
+    try:
+        attentions = [_attentions(block)[0] for block in (*model.encoder.block, *model.decoder.block)]
+        attentions += [block.layer[1].EncDecAttention for block in model.decoder.block]
+        shape = (model.config.num_heads * model.config.d_kv, model.config.d_model)
+        return all(each.q.weight.shape == each.k.weight.shape == each.o.weight.T.shape == shape for each in attentions)
+    except (AttributeError, IndexError):
+        return False
+
+
+def _near(attention: Any, is_decoder: bool) -> torch.Tensor:
+    """A bias for each bucket and head. The encoder's heads look left and right in turn."""
+    buckets, heads = attention.relative_attention_bias.weight.shape
+    reach = attention.relative_attention_max_distance
+    offsets = torch.arange(-reach, 1 if is_decoder else reach + 1)
+    in_bucket = T5Attention._relative_position_bucket(offsets, not is_decoder, buckets, reach)
+    distances = torch.ones(buckets).scatter_reduce(0, in_bucket, offsets.abs().float(), "amin", include_self=False)
+    costs = distances.clamp(min=1).log()[:, None].repeat(1, heads)
+    head = torch.arange(heads)
+    if is_decoder:
+        slopes = _DECODER_SLOPE * 0.25 ** (head / heads)
+    else:
+        sides = torch.zeros(buckets).scatter(0, in_bucket, offsets.sign().float())
+        costs += _OTHER_SIDE * (sides[:, None] != 2 * (head % 2) - 1)
+        slopes = _ENCODER_SLOPE * 0.25 ** (head // 2 * 2 / heads)
+    return slopes * (costs.mean(0) - costs)
+
+
+def _draw(weight: torch.Tensor, gain: float) -> torch.Tensor:
+    """Values that multiply the size of an input by `gain`. They are drawn on the CPU, so a seed means one thing."""
+    return torch.randn(weight.shape) * (gain * weight.shape[1] ** -0.5)
+
+
+@torch.no_grad()
+def tune_initial_values(model: Any) -> None:
+    """
+    Replaces some of the initial values of a new T5, mT5, umT5, LongT5 or Switch Transformer, by torch's generator.
+
+    Only values change, so the model stays one that any release loads.
+    """
+    if not has_t5_blocks(model):
+        raise ValueError(f"The tuned initial values are for T5's blocks, which {type(model).__name__} does not have.")
+    config = model.config
+    factor, reserved = config.initializer_factor, int(_RESERVED * config.d_model)
+    for stack in (model.encoder, model.decoder):
+        depth = (2 / max(len(stack.block), 2)) ** 0.5
+        for name, layer in stack.block.named_modules():
+            gain = {"o": _ATTENTION_OUTPUT, "wo": _FEED_FORWARD_OUTPUT}.get(name.rpartition(".")[2])
+            if gain and isinstance(layer, nn.Linear) and layer.out_features == config.d_model:
+                layer.weight.copy_(_draw(layer.weight, factor * depth * gain / (1 - _RESERVED) ** 0.5))
+                layer.weight[:reserved] = 0
+        for block in stack.block:
+            attention = _attentions(block)[0]
+            attention.q.weight.copy_(_draw(attention.q.weight, factor * _QUERY * config.d_kv**-0.5))
+            if attention.has_relative_attention_bias:
+                attention.relative_attention_bias.weight.copy_(_near(attention, stack is model.decoder))
+
+    # Queries are keys, and read only what is reserved, so a token attends to its copies in the input.
+    for block in model.decoder.block:
+        attention = block.layer[1].EncDecAttention
+        keys = attention.k.weight.zero_()[:, : max(reserved, 1)]
+        keys.copy_(_draw(keys, factor))
+        attention.q.weight.copy_(attention.k.weight * (_MATCH * config.d_kv**-0.5))
+
+    if model.get_output_embeddings().weight is model.get_input_embeddings().weight:
+        # A tied head would begin by predicting the token that it was given, which is nearly never right.
+        norm = model.decoder.final_layer_norm.weight
+        norm[1::2] = -norm[1::2].abs()

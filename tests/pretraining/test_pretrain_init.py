@@ -1,0 +1,122 @@
+import json
+from pathlib import Path
+
+import torch
+from parameterized import parameterized
+from safetensors.torch import load_file
+
+from tests.pretraining.pretrain_helper import FLAGS, SHORT, SIZES, PretrainCase, read, weights
+from transformers import AutoConfig, AutoModelForSeq2SeqLM, T5Config, T5ForConditionalGeneration, set_seed
+from transformers.pretraining.tuned_init import tune_initial_values
+from transformers.testing_utils import TestCasePlus
+
+
+TYPES = ["t5", "mt5", "umt5", "longt5", "switch_transformers"]
+BIAS = "encoder.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
+
+
+def new_model(model_type="t5", **changes):
+    set_seed(0)
+    sizes = {"vocab_size": 500, "d_model": 128, "d_kv": 32, "d_ff": 64, "num_heads": 4, "dropout_rate": 0.0}
+    sizes |= {"num_layers": 2, "num_decoder_layers": 2, "decoder_start_token_id": 0}
+    if model_type == "switch_transformers":
+        sizes |= {"num_sparse_encoder_layers": 1, "num_sparse_decoder_layers": 1, "num_experts": 2}
+    config = AutoConfig.for_model(model_type, **sizes | changes)
+    return AutoModelForSeq2SeqLM.from_config(config, attn_implementation="eager").eval()
+
+
+def share_that_finds_its_copy(model):
+    """The decoder is given tokens of the input. How often does its last block attend most to that place?"""
+    inputs, places = torch.randperm(490)[None, :64] + 5, torch.randperm(64)[:32]
+    seen = {}
+    attention = model.decoder.block[-1].layer[1].EncDecAttention
+    for name in "qk":
+        getattr(attention, name).register_forward_hook(lambda _, __, out, name=name: seen.update({name: out[0]}))
+    model(input_ids=inputs, decoder_input_ids=inputs[:, places])
+    return ((seen["q"] @ seen["k"].T).argmax(1) == places).float().mean()
+
+
+class TunedValuesTest(TestCasePlus):
+    @parameterized.expand([(name, 2) for name in TYPES] + [("t5", 24)])
+    def test_the_decoder_finds_a_tokens_copy_before_any_training(self, model_type, depth):
+        model = new_model(model_type, num_layers=depth, num_decoder_layers=depth)
+        self.assertLess(share_that_finds_its_copy(model), 0.2)
+        tune_initial_values(model)
+        self.assertGreater(share_that_finds_its_copy(model), 0.9)
+
+    @parameterized.expand([("t5",), ("umt5",)])
+    def test_the_encoders_heads_look_at_each_neighbour_in_every_block(self, model_type):
+        tune_initial_values(model := new_model(model_type))
+        for layer in model.encoder(torch.arange(5, 69)[None], output_attentions=True).attentions:
+            self.assertEqual(layer[0, :, 32].argmax(1).tolist(), [31, 33, 31, 33])
+
+    @parameterized.expand([(True,), (False,)])
+    def test_the_first_loss_is_near_that_of_a_guess(self, tied):
+        tune_initial_values(model := new_model(tie_word_embeddings=tied))
+        ids = torch.randint(500, (8, 32))
+        self.assertLess(model(input_ids=ids, labels=ids.flip(0)).loss, torch.tensor(500).log() + 0.8)
+
+    @parameterized.expand([(1, 1, 4), (3, 3, 5), (7, 5, 32)])
+    def test_odd_sizes_give_every_matrix_a_size_and_a_gradient(self, width, heads, buckets):
+        model = new_model(d_model=width + 1, num_heads=heads, relative_attention_num_buckets=buckets)
+        tune_initial_values(model)
+        model(input_ids=torch.arange(5, 25)[None], labels=torch.arange(9, 15)[None]).loss.backward()
+        for name, weight in model.named_parameters():
+            self.assertTrue(weight.any() and weight.grad.any() and weight.grad.isfinite().all(), name)
+
+    def test_a_second_call_with_the_same_seed_changes_nothing(self):
+        once, twice = new_model(), new_model()
+        for model in (once, twice, twice):
+            set_seed(1)
+            tune_initial_values(model)
+        torch.testing.assert_close(once.state_dict(), twice.state_dict(), rtol=0, atol=0)
+
+
+class OwnT5(T5ForConditionalGeneration):
+    pass
+
+
+class InitFlagTest(PretrainCase):
+    def is_tuned(self, folder="out"):
+        return load_file(f"{folder}/model.safetensors")[BIAS].abs().max() > 3
+
+    @parameterized.expand([({}, True), ({"init": "stock"}, False), ({"adafactor": True}, False)])
+    def test_the_start_follows_the_flags(self, flags, expected):
+        self.train(max_steps=1, **flags)
+        self.assertEqual(self.is_tuned(), expected)
+        self.assertEqual(read("out/run_flags.json")["plan"].get("embedding_rate"), 5 if expected else None)
+
+    def test_a_class_of_ones_own_starts_as_t5_does_and_an_object_only_if_asked(self):
+        self.train(max_steps=1, model=OwnT5, output_dir="class")
+        for folder, flags in {"kept": {}, "asked": {"init": "tuned"}}.items():
+            model = T5ForConditionalGeneration(T5Config(**SIZES))
+            self.call(model, **SHORT | {"output_dir": folder, "max_steps": 1}, train_file="corpus.txt", **flags)
+        self.assertEqual([self.is_tuned(folder) for folder in ("class", "kept", "asked")], [True, False, True])
+
+    def test_it_is_refused_where_it_cannot_apply(self):
+        self.train(max_steps=2)
+        short = SHORT | {"train_file": "corpus.txt", "output_dir": "next", "init": "tuned"}
+        self.assert_refused("for a new model", self.call, model_name_or_path="out", **short)
+        self.assert_refused("for T5's blocks", self.call, objective="bart", config_overrides="d_model=8", **short)
+        self.assert_refused("cannot change", self.call, resume_from_checkpoint="out", max_steps=4, init="stock")
+
+    def test_a_run_from_before_the_flag_goes_on_as_it_began(self):
+        old = {"init": "stock", "optim": "muon", "optim_args": "halley=False"}
+        self.train(**old, output_dir="whole")
+        self.train(**old, kill_at=4, save_checksums=False)
+        for path in Path("out").rglob("run_flags.json"):
+            record = read(path)
+            record["flags"] = {name: value for name, value in record["flags"].items() if name != "init"}
+            record["plan"] = {name: value for name, value in record["plan"].items() if name not in ("init", "halley")}
+            path.write_text(json.dumps(record))
+        self.call(resume_from_checkpoint="out")
+        self.assertEqual((self.steps, weights("out")), ([3, 4, 5, 6], weights("whole")))
+
+    def test_the_embeddings_move_at_their_own_absolute_rate(self):
+        tables = []
+        for rate in (1, 3):
+            flags = {"learning_rate": 0.01, "warmup_steps": 0, "weight_decay": 0, "embedding_rate": rate}
+            run = self.call(**FLAGS | {"max_steps": 1, "output_dir": f"rate-{rate}"}, **flags)
+            tables.append(run.model.shared.weight)
+        # Adam's first step is of the size of its rate.
+        self.assertAlmostEqual((tables[0] - tables[1]).abs().median().item(), 0.02, places=4)

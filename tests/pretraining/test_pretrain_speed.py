@@ -1,0 +1,182 @@
+"""What a run chooses in order to be fast, and how it counts its work."""
+
+import os
+from unittest.mock import patch
+
+import torch
+from parameterized import parameterized
+from safetensors.torch import load_file
+from torch.utils.flop_counter import FlopCounterMode
+
+from tests.pretraining.pretrain_helper import MODEL, PretrainCase, read, weights
+from transformers import AutoConfig, AutoModelForSeq2SeqLM, TrainerCallback, optimization_muon
+from transformers.integrations.t5_fast import layers
+from transformers.integrations.t5_fast.ops import TrainingOps
+from transformers.loss import loss_chunked
+from transformers.pretraining import plan, step_choice
+from transformers.pretraining.operations import COUNTED_TYPES, Operations, peak_of
+from transformers.testing_utils import TestCasePlus, require_torch_gpu, slow
+
+
+WIDE = {"config_overrides": MODEL["config_overrides"] + ",d_model=64,d_kv=32,d_ff=64"}
+
+
+class OperationsTest(TestCasePlus):
+    @parameterized.expand([(name, act) for name in COUNTED_TYPES for act in ("relu", "gated-gelu")])
+    def test_the_count_is_torchs(self, model_type, activation):
+        sizes = {"vocab_size": 50, "d_model": 12, "d_kv": 5, "d_ff": 7, "num_heads": 3, "num_layers": 3}
+        config = AutoConfig.for_model(
+            model_type, **sizes, num_decoder_layers=2, feed_forward_proj=activation, decoder_start_token_id=0
+        )
+        model = AutoModelForSeq2SeqLM.from_config(config, attn_implementation="eager")
+        with FlopCounterMode(display=False) as counter:
+            model(input_ids=torch.randint(50, (2, 11)), labels=torch.randint(50, (2, 4))).loss.backward()
+        self.assertEqual(Operations.of(model).of_batch(2, 11, 4), counter.get_total_flops())
+
+    def test_a_peak_goes_by_whole_words_of_the_name(self):
+        names = ["A100-SXM4-80GB", "H100 80GB HBM3", "H100 PCIe", "A10", "A10G", "L40", "GeForce RTX 4090 Laptop GPU"]
+        peaks = [peak_of(f"NVIDIA {name}") for name in names]
+        self.assertEqual(peaks, [312e12, 989e12, 756e12, 125e12, None, None, None])
+
+
+class ChoiceTest(PretrainCase):
+    def test_a_run_logs_its_operations_and_their_share_of_the_peak(self):
+        run = self.train(max_steps=2, logging_steps=1, peak_tflops=1e-3)
+        self.assertEqual(run.metrics["total_flos"], Operations.of(run.model).of_batch(8, 32, 8))
+        words = next(line for line in self.printed.getvalue().splitlines() if line.startswith("step 2/2")).split()
+        rate, share = words[words.index("TFLOP/s") + 1 :][:2]
+        self.assertAlmostEqual(float(share.strip("(%")) / 100, float(rate) / 1e-3, delta=0.01)
+
+    @parameterized.expand(
+        [
+            ({"per_device_train_batch_size": 16}, True, 0.04),
+            ({"per_device_train_batch_size": 1, "gradient_accumulation_steps": 16}, True, 0.04),
+            ({"per_device_train_batch_size": 1}, False, 0.02),
+            ({"per_device_train_batch_size": 1, "learning_rate": 0.03}, True, 0.03),
+            ({"per_device_train_batch_size": 1, "optim": "muon"}, True, 0.04),
+        ]
+    )
+    def test_muon_is_chosen_where_it_is_cheap_or_asked_for(self, flags, is_muon, rate):
+        self.train(max_steps=1, **WIDE, **flags)
+        self.assertEqual((self.watcher.group.get("halley", False), self.watcher.group["initial_lr"]), (is_muon, rate))
+
+    @parameterized.expand([(1, 16), (16, 1)])
+    def test_the_choice_holds_for_the_whole_run(self, rows, later_rows):
+        flags = {**WIDE, "per_device_train_batch_size": rows}
+        self.train(**flags, output_dir="whole")
+        self.train(**flags, kill_at=4)
+        self.train(**flags)
+        self.assertEqual(weights("out"), weights("whole"))
+        self.call(resume_from_checkpoint="out", max_steps=7, per_device_train_batch_size=later_rows)
+        self.assertEqual((self.steps, "use_muon" in self.watcher.group), ([7], rows == 16))
+
+    def test_iterations_that_are_asked_for_are_taken(self):
+        with patch.object(optimization_muon, "orthogonalize", wraps=optimization_muon.orthogonalize) as calls:
+            self.train(max_steps=1, optim_args="ns_steps=3")
+        self.assertEqual({call.args[1] for call in calls.call_args_list}, {3})
+
+
+class GpuDefaultsTest(TestCasePlus):
+    def test_a_gpu_gets_the_fast_settings_unless_the_cpu_is_asked_for(self):
+        self.enterContext(patch.multiple(torch.cuda, is_available=lambda: True, is_bf16_supported=lambda **_: True))
+        self.enterContext(patch("torch.accelerator.is_available", return_value=True))
+        self.enterContext(patch.object(plan, "is_torch_tf32_available", return_value=True))
+        names = ("bf16", "tf32", "dataloader_pin_memory", "fast_training")
+        self.assertEqual([plan.hardware_defaults({})[name] for name in names], [True] * 4)
+        self.assertEqual(
+            [plan.hardware_defaults({"use_cpu": True})[name] for name in names], [False, None, False, True]
+        )
+
+        self.enterContext(patch("psutil.Process.cpu_affinity", return_value=list(range(12))))
+        self.enterContext(patch.dict(os.environ, LOCAL_WORLD_SIZE="4"))
+        values = {"use_cpu": False, "data_order": "portable", "objective": "span"}
+        changes = [{}, {"use_cpu": True}, {"data_order": "trainer"}, {"transform": "a:b"}, {"objective": "a:B"}]
+        self.assertEqual([plan._default_workers(values | each, ()) for each in changes], [2, 0, 0, 0, 0])
+
+
+class StepSeen(TrainerCallback):
+    def on_step_end(self, *args, model, **kwargs):
+        fast = model.fast_training
+        self.step = "ordinary" if fast is None else "compiled" if fast.compile else "fast"
+
+
+def without_a_compiler(_):
+    raise RuntimeError("no compiler")
+
+
+class StepCheckTest(PretrainCase):
+    """On the CPU, with the operations that a GPU takes."""
+
+    def setUp(self):
+        super().setUp()
+        self.enterContext(patch.object(step_choice, "_is_tried", return_value=True))
+        self.enterContext(patch("transformers.integrations.t5_fast.step.CpuTrainingOps", TrainingOps))
+
+    def compile_with(self, compiler):
+        for module in (layers, loss_chunked):
+            self.enterContext(patch.object(module, "_compiled", compiler))
+
+    def step_taken(self, **flags):
+        self.train(callbacks=[seen := StepSeen()], max_steps=2, **flags)
+        return seen.step
+
+    @parameterized.expand([({},), ({"bf16": True},), ({"objective": "prefix_lm"},)])
+    def test_a_step_that_agrees_is_taken_and_the_check_leaves_no_trace(self, flags):
+        self.compile_with(lambda function: function)
+        self.assertEqual(self.step_taken(**flags), "compiled")
+        with patch.object(step_choice, "_is_tried", return_value=False):
+            self.step_taken(**flags, output_dir="unchecked")
+        torch.testing.assert_close(
+            load_file("out/model.safetensors"), load_file("unchecked/model.safetensors"), rtol=0, atol=1e-3
+        )
+
+    @slow
+    def test_with_the_real_compiler_the_run_reuses_what_the_check_compiled(self):
+        class NoMoreCompiling(TrainerCallback):
+            def on_train_begin(_, *args, **kwargs):
+                self.enterContext(torch.compiler.set_stance("fail_on_recompile"))
+
+        deep = MODEL["config_overrides"] + ",num_layers=3"
+        self.train(callbacks=[seen := StepSeen(), NoMoreCompiling()], bf16=True, config_overrides=deep)
+        self.assertEqual(seen.step, "compiled")
+
+    def test_without_a_compiler_the_blocks_stay_eager(self):
+        self.compile_with(without_a_compiler)
+        with self.assertLogs("transformers.pretraining.report", "WARNING") as logs:
+            self.assertEqual(self.step_taken(), "fast")
+        self.assertIn("no compiler", "".join(logs.output))
+
+    @parameterized.expand([(False,), (True,)])
+    def test_attention_that_loses_the_biases_gradient_is_not_used(self, bf16):
+        def faulty(query, key, value, bias, *others, attention=TrainingOps.attention):
+            return attention(query, key, value, bias if bias is None else bias.detach(), *others)
+
+        self.compile_with(lambda function: function)
+        self.enterContext(patch.object(TrainingOps, "attention", faulty))
+        self.assertEqual(self.step_taken(bf16=bf16), "ordinary")
+        self.step_taken(bf16=bf16, fast_training=False, output_dir="ordinary")
+        self.assertEqual(weights("out"), weights("ordinary"))
+        self.assert_refused("--z_loss", self.step_taken, z_loss=1e-4, output_dir="z")
+
+    def test_dropout_that_is_not_finite_is_not_used(self):
+        self.compile_with(lambda function: function)
+        self.enterContext(patch.object(TrainingOps, "dropout", lambda inputs, p: inputs * torch.nan if p else inputs))
+        self.assertEqual(self.step_taken(), "ordinary")
+
+
+class NoWaiting(TrainerCallback):
+    """Steps 4 to 7 neither compile nor log."""
+
+    def on_step_end(self, args, state, control, **kwargs):
+        torch.cuda.set_sync_debug_mode("error" if 3 <= state.global_step < 7 else "default")
+
+
+@require_torch_gpu
+class GpuRunTest(PretrainCase):
+    @parameterized.expand([({"optim": "muon"},), ({"adafactor": True, "gradient_accumulation_steps": 2},)])
+    def test_a_gpus_default_step_is_compiled_and_never_waits(self, flags):
+        self.addCleanup(torch.cuda.set_sync_debug_mode, "default")
+        callbacks = [seen := StepSeen(), NoWaiting()]
+        self.train(callbacks=callbacks, use_cpu=False, max_steps=8, save_steps=8, **WIDE, **flags)
+        self.assertEqual(seen.step, "compiled" if torch.cuda.device_count() == 1 else "fast")
+        self.assertEqual(read("out/train_results.json")["train_tokens"] % (8 * 4 * 32), 0)
