@@ -1,7 +1,8 @@
 PYTHON ?= python
 VERSION ?= latest
+OUT ?= gpu-check
 
-.PHONY: style quality test test-export test-upstream test-common check-upstream
+.PHONY: style quality test test-export test-upstream test-common check-upstream gpu-check
 
 style:
 	$(PYTHON) -m ruff check --fix
@@ -30,3 +31,7 @@ test-common:
 
 check-upstream:
 	$(PYTHON) utils/check_upstream.py $(VERSION) $(FEATURES)
+
+# The benchmarks and tests that need a GPU, in under ten minutes. Each writes to a file in OUT as it goes.
+gpu-check:
+	$(PYTHON) benchmark/gpu_check.py "$(OUT)"

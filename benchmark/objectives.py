@@ -57,7 +57,7 @@ def time_collators(args: argparse.Namespace) -> None:
 def _run(args: argparse.Namespace, folder: str, **flags: Any) -> dict[str, float]:
     files = {"train_file": args.novels / "en-train.parquet", "validation_file": args.novels / "en-valid.parquet"}
     with contextlib.redirect_stdout(sys.stderr):
-        return pretrain(**files, **flags, output_dir=args.output_dir / folder, disable_tqdm=True).metrics
+        return pretrain(**files, **flags, init="stock", output_dir=args.output_dir / folder, disable_tqdm=True).metrics
 
 
 def _figures(metrics: dict[str, float]) -> str:

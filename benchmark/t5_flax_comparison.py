@@ -80,7 +80,7 @@ def run_script(
 
 
 def run_example(name: str, seed: int, args: argparse.Namespace, result: Path) -> None:
-    flags = f"{OPTIMIZER_FLAGS[name]} --weight_decay 0.001 --overwrite_output_dir"
+    flags = f"{OPTIMIZER_FLAGS[name]} --init stock --weight_decay 0.001 --overwrite_output_dir"
     scored = run_script("run_t5_mlm.py", flags, seed, args, result.with_suffix(""))
     curve = {entry["step"]: entry["eval_loss"] for entry in scored}
     result.write_text(json.dumps({"curve": curve, "context_gain": scored[-1]["eval_context_gain"]}))

@@ -24,7 +24,7 @@ from transformers.pretraining.fill import fill
 
 RAW_LENGTH = 70
 LANGUAGES = ("en", "de", "hu")
-FLAGS: dict[str, Any] = {"per_device_train_batch_size": 16, "disable_tqdm": True, "eval_steps": 500}
+FLAGS: dict[str, Any] = {"init": "stock", "per_device_train_batch_size": 16, "disable_tqdm": True, "eval_steps": 500}
 BLANKS = (
     "class Box:\n    def __init__(self, name, size):\n        self.name = name<extra_id_0>size = size\n",
     "class Box:\n    def size(self):\n        return self._size\n\n    def name(self<extra_id_0> self._name\n",

@@ -1,7 +1,6 @@
-"""One pretraining run of a recipe, measured. `t5_recipes.py` and `t5_time_to_loss.py` are made of these."""
+"""One pretraining run of a recipe, measured. `t5_recipes.py` is made of these."""
 
 import tempfile
-import time
 from collections import defaultdict
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -99,42 +98,32 @@ def largest_attention_logit(model: Any, inputs: torch.Tensor, labels: torch.Tens
 
 
 class Recorder(TrainerCallback):
-    """Looks at the model `count` times, with the clock stopped. Unless `timed`, only the last look takes the loss."""
+    """Looks at the model's attention `count` times, and takes its loss at the last."""
 
-    def __init__(self, validation: dict[str, torch.Tensor], count: int, timed: bool) -> None:
-        self.inputs, self.labels = validation["input_ids"], validation["labels"]
-        self.count, self.timed = count, timed
+    def __init__(self, validation: dict[str, torch.Tensor], count: int) -> None:
+        self.inputs, self.labels, self.count = validation["input_ids"], validation["labels"], count
         self.curve: list[dict[str, float]] = []
-        self.seconds = self.started = 0.0
-
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self.started = time.perf_counter()
 
     @torch.no_grad()
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if state.global_step * self.count % state.max_steps >= self.count:
             return
         model = kwargs["model"].eval()
-        if model.device.type == "cuda":
-            torch.cuda.synchronize()
-        self.seconds += time.perf_counter() - self.started
-        point = {"step": state.global_step}
-        if self.timed or state.global_step == state.max_steps:
+        point = {
+            "step": state.global_step,
+            "logit": largest_attention_logit(model, self.inputs[:64], self.labels[:64]),
+        }
+        if state.global_step == state.max_steps:
             point["loss"] = mean_loss(model, self.inputs, self.labels)
-        if self.timed:
-            point["seconds"] = self.seconds
-        else:
-            point["logit"] = largest_attention_logit(model, self.inputs[:64], self.labels[:64])
         self.curve.append(point)
-        self.started = time.perf_counter()
 
 
-def measure(run: Run, data: Data, device: str, evaluations: int, timed: bool = False) -> dict[str, Any]:
+def measure(run: Run, data: Data, device: str, evaluations: int) -> dict[str, Any]:
     set_seed(run.seed)
     model = T5ForConditionalGeneration(T5Config(vocab_size=VOCABULARY, dropout_rate=0.0, **SIZES[run.size]))
-    if timed or device == "cpu":
+    if device == "cpu":
         model.enable_fast_training()
-    recorder = Recorder(data.validation, evaluations, timed)
+    recorder = Recorder(data.validation, evaluations)
     with tempfile.TemporaryDirectory() as folder:
         args = TrainingArguments(
             folder,

@@ -21,7 +21,9 @@ import torch
 from common import hardware, stock_env
 from torch.nn import functional as F
 
+from transformers import T5Config, T5ForConditionalGeneration
 from transformers.loss.loss_chunked import chunked_cross_entropy
+from transformers.pretraining.operations import Operations, peak_of
 from transformers.utils import onednn
 
 
@@ -104,13 +106,11 @@ class Worker:
 
 def step_flops(args: argparse.Namespace) -> int:
     """The matrix products that the model defines, forward and backward. What a contender recomputes does not count."""
-    model, inputs, labels = MODELS[args.model], args.input_length, LABEL_LENGTHS[args.input_length]
-    width, inner = model["d_model"], model["num_heads"] * model["d_kv"]
-    feed_forward = (3 if "gated" in model["feed_forward_proj"] else 2) * width * model["d_ff"]
-    projections = inputs * (6 * width * inner + feed_forward) + labels * (6 * width * inner + feed_forward)
-    attention = 2 * inner * (inputs * inputs + labels * labels + inputs * labels)
-    per_sequence = model["num_layers"] * (projections + attention) + labels * width * model["vocab_size"]
-    return 6 * per_sequence * args.batch_size * args.accumulation
+    with torch.device("meta"):
+        operations = Operations.of(T5ForConditionalGeneration(T5Config(**MODELS[args.model])))
+    return operations.of_batch(
+        args.batch_size * args.accumulation, args.input_length, LABEL_LENGTHS[args.input_length]
+    )
 
 
 def measure_peaks(args: argparse.Namespace) -> dict[str, float]:
@@ -171,6 +171,8 @@ def compare_steps(args: argparse.Namespace) -> None:
             worker.process.communicate()
 
     best = {name: max(peak[name] for peak in peaks) for name in peaks[0]}
+    if args.device == "cuda" and args.bf16 and (stated := peak_of(torch.cuda.get_device_name())):
+        best["the maker's"] = stated
     rates = ", ".join(f"{name} {rate / 1e9:,.0f}" for name, rate in best.items())
     print(f"{step_flops(args) / 1e9:,.0f} GFLOP a step. Peak GFLOP/s: {rates}. Shares are of the highest.")
     for _, group in itertools.groupby(workers, key=lambda worker: worker.dropout):

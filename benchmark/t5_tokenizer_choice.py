@@ -43,7 +43,7 @@ def main() -> None:
     args = parser.parse_args()
     corpora = {
         "wikitext": {"train_file": args.train_file, "validation_file": args.validation_file},
-        "python": {"validation_split_percentage": 20, "hold_out": "head"},
+        "python": {"validation_split_percentage": 20, "hold_out": "head", "demonstration": "reference"},
     }
 
     def locate(name: str) -> str:
@@ -65,6 +65,7 @@ def main() -> None:
                 **({"model_name_or_path": locate(weights)} if weights else {}),
                 **({"do_train": True, "max_steps": steps} if steps else {}),
                 "do_eval": True,
+                "init": "stock",
                 "tokenizer_name": locate(tokenizer),
                 "output_dir": locate(name),
                 "max_seq_length": 64,
