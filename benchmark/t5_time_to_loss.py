@@ -158,7 +158,7 @@ def main() -> None:
     add(
         "--contenders",
         nargs="+",
-        default=["old:3000:3", "new:500:3", "flax:3000:1", "nanot5:3000:1"],
+        default=["old:3000:3", "new:550:3", "flax:3000:1", "nanot5:3000:1"],
         help=f"Each RECIPE:STEPS:SEEDS, of {', '.join(RECIPES)}.",
     )
     add("--plot", type=Path)

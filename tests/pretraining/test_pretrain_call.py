@@ -189,7 +189,8 @@ class OutputTest(PretrainCase):
         self.train(logging_steps=1, gradient_accumulation_steps=2, kill_at=3)
         run = self.train(logging_steps=1, gradient_accumulation_steps=2)
         lines = re.findall(
-            r"step (\d)/6 .* tokens ([\d,]+)  tokens/s [\d,]+  left \d+:\d\d:\d\d", self.printed.getvalue()
+            r"step (\d)/6 .* tokens ([\d,]+)  tokens/s [\d,]+  TFLOP/s \S+  left \d+:\d\d:\d\d",
+            self.printed.getvalue(),
         )
         self.assertEqual(lines, [(str(step), f"{step * 2 * 4 * 32:,}") for step in range(1, 7)])
         self.assertEqual(run.metrics["train_tokens"], 6 * 2 * 4 * 32)

@@ -67,13 +67,19 @@ class TunedValuesTest(TestCasePlus):
     def test_a_second_call_with_the_same_seed_changes_nothing(self):
         once, twice = new_model(), new_model()
         for model in (once, twice, twice):
-            set_seed(1)
-            tune_initial_values(model)
+            tune_initial_values(model, seed=1)
         torch.testing.assert_close(once.state_dict(), twice.state_dict(), rtol=0, atol=0)
 
 
 class OwnT5(T5ForConditionalGeneration):
     pass
+
+
+class OtherBlocks(T5ForConditionalGeneration):
+    def __init__(self, config):
+        super().__init__(config)
+        attention = self.decoder.block[0].layer[1].EncDecAttention
+        attention.q = torch.nn.Sequential(attention.q)
 
 
 class InitFlagTest(PretrainCase):
@@ -92,6 +98,12 @@ class InitFlagTest(PretrainCase):
             model = T5ForConditionalGeneration(T5Config(**SIZES))
             self.call(model, **SHORT | {"output_dir": folder, "max_steps": 1}, train_file="corpus.txt", **flags)
         self.assertEqual([self.is_tuned(folder) for folder in ("class", "kept", "asked")], [True, False, True])
+
+    def test_the_embeddings_rate_goes_with_the_start(self):
+        self.train(max_steps=1, model=OtherBlocks, output_dir="other")
+        self.train(max_steps=1, config_overrides=FLAGS["config_overrides"] + ",initializer_factor=0.1")
+        plans = [read(f"{folder}/run_flags.json")["plan"] for folder in ("other", "out")]
+        self.assertEqual([(plan["init"], plan["embedding_rate"]) for plan in plans], [("stock", None), ("tuned", 0.5)])
 
     def test_it_is_refused_where_it_cannot_apply(self):
         self.train(max_steps=2)

@@ -64,7 +64,7 @@ class OwnModelTest(PretrainCase):
     def test_an_object_a_class_and_a_name_train_alike(self):
         model = self.build()
         runs = [
-            self.train(model=model, **OBJECT),
+            self.train(model=model, init="tuned", **OBJECT),
             self.train(model=self.mine.Gated, output_dir="class"),
             self.train(model_class="mine:Gated", output_dir="name"),
             self.train(model_class="mine.py:Gated", output_dir="file"),

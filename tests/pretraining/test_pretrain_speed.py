@@ -58,6 +58,7 @@ class ChoiceTest(PretrainCase):
     )
     def test_muon_is_chosen_where_it_is_cheap_or_asked_for(self, flags, is_muon, rate):
         self.train(max_steps=1, **WIDE, **flags)
+        self.assertEqual(read("out/run_flags.json")["plan"]["embedding_rate"], 5 if is_muon else 10)
         self.assertEqual((self.watcher.group.get("halley", False), self.watcher.group["initial_lr"]), (is_muon, rate))
 
     @parameterized.expand([(1, 16), (16, 1)])

@@ -144,7 +144,9 @@ class RunT5MLMTest(TestCasePlus):
         self.run_example(f"{common} --model_name_or_path t5-mlm --do_eval --output_dir scored")
         self.assertAlmostEqual(read("scored/eval_results.json")["eval_loss"], loss, places=5)
         self.assertFalse(Path("scored/model.safetensors").exists())
-        self.run_example(f"{common} --model_name_or_path t5-mlm --max_steps 20 --output_dir continued")
+        self.run_example(
+            f"{common} --model_name_or_path t5-mlm --max_steps 20 --learning_rate 0.02 --output_dir continued"
+        )
         self.assertLess(read("continued/eval_results.json")["eval_loss"], loss)
 
     @parameterized.expand(["t5", "mt5", "umt5"])

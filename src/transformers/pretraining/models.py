@@ -203,11 +203,11 @@ class ModelBuilder:
         return loader.from_pretrained(folder, config=self._load_config(folder), **self.hub, **self._trust)
 
 
-def give_initial_values(model: Any, init: str, record: RunRecord) -> str:
+def give_initial_values(model: Any, init: str, seed: int, record: RunRecord) -> str:
     """Does to a new `model` what `--init` says, if that can be done, and returns what was done."""
     is_asked, name = "init" in record.flags, type(model).__name__
     if init == "tuned" and has_t5_blocks(model):
-        tune_initial_values(model)
+        tune_initial_values(model, seed)
         say("It starts from tuned initial values. --init stock keeps its class's own.")
         return "tuned"
     if init == "tuned" and is_asked:
@@ -217,7 +217,10 @@ def give_initial_values(model: Any, init: str, record: RunRecord) -> str:
             f"{name} does not have T5's blocks, so it keeps its initial values. To compare it with T5, give that --init stock."
         )
     elif "model" in record.objects and has_t5_blocks(model) and not is_asked and not record.flags.get("adafactor"):
-        say('The model keeps the weights that it came with. A new T5 learns far sooner with `init="tuned"`.')
+        warn(
+            'The model keeps the weights that it came with. With `init="tuned"`, which a model from a class or a config '
+            "gets, it learns far sooner. Give both the same `init` to compare them."
+        )
     return "stock"
 
 

@@ -1,4 +1,4 @@
-"""Chooses a new run's optimizer by what its steps would cost. docs/source/en/t5_speed.md has the measurements."""
+"""Chooses a new run's optimizer by what its steps would cost. docs/source/en/t5_time_to_loss.md has the measurements."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -49,13 +49,20 @@ def _choose(record: RunRecord, plan: Plan, model: Any, objective: Objective) -> 
         return {"halley": halley}
     say(f"With so few tokens a step, Muon would add {cost:.0%} to the model's work, so adamw_rms is chosen.")
     settings = {name: flags.get(name, value) for name, value in {"weight_decay": 0.0, **RECIPES["adamw_rms"]}.items()}
-    settings["embedding_rate"] = plan.run.embedding_rate and EMBEDDING_RATES["adamw_rms"]
     return {"optim": "adamw_rms", "optim_args": None, "optim_target_modules": None, "halley": False, **settings}
+
+
+def _embedding_rate(planned: Flags, model: Any) -> float | None:
+    """The recipe's is for embeddings that start as T5's do, at the size of its `initializer_factor`."""
+    is_tuned = planned["init"] == "tuned"
+    return EMBEDDING_RATES[planned["optim"]] * model.config.initializer_factor if is_tuned else None
 
 
 def settle_optimizer(record: RunRecord, plan: Plan, model: Any, objective: Objective) -> None:
     """Decides what the recipe left open for want of the model. That is done once, and holds for all the run."""
     args, chosen = plan.training, {} if "halley" in record.plan else _choose(record, plan, model, objective)
+    if chosen and plan.run.embedding_rate and "embedding_rate" not in record.flags:
+        chosen["embedding_rate"] = _embedding_rate(record.plan | chosen, model)
     if rate := rate_by_width(record.plan, family_of(record.model_type), model):
         chosen["learning_rate"] = rate
     record.plan |= chosen

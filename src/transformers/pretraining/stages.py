@@ -125,7 +125,7 @@ class Stages:
                 f"{processes} processes do not divide {lanes} lanes, so each lane is tokenized by {readers} of them. The "
                 f"rows are the same. A new run can avoid that with --stream_lanes {math.lcm(lanes, processes)}."
             )
-        if workers > (own := lanes * readers // processes):
+        if workers > (own := lanes * readers // processes) and "dataloader_num_workers" in self.record.plan:
             warn(f"A process reads {own} of the lanes, so it starts that many workers and not {workers}.")
 
     def prepare_training(self, callbacks: list[TrainerCallback] | None) -> None:
@@ -191,7 +191,7 @@ class Stages:
             )
         fit_to_tokenizer(model, self.tokenizer)
         if self.trains and not self.saved:
-            self.record.plan["init"] = give_initial_values(model, self.plan.model.init, self.record)
+            self.record.plan["init"] = give_initial_values(model, self.plan.model.init, self.args.seed, self.record)
         example = make_batch(self.objective, [self.data.validation[0]], np.random.default_rng(0))
         if self.record.model_type not in FAMILIES:
             try_out(model, example)

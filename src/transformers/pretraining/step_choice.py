@@ -1,6 +1,7 @@
 """Chooses a run's training step. On a GPU, the fast one is tried before the run relies on it."""
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from copy import deepcopy
 from functools import partial
 from typing import Any, Literal
@@ -11,6 +12,7 @@ import torch
 from ..data.denoising.collator_t5 import raw_tokens
 from ..integrations.t5_fast.step import can_train_fast
 from ..training_args import TrainingArguments
+from ..utils.import_utils import enable_tf32
 from .flags import Flags
 from .objectives.base import Objective, make_arrays
 from .order.loader import pad_examples
@@ -51,11 +53,19 @@ def _outcome(model: Any, batch: Batch, args: TrainingArguments, is_mixed: bool =
     return {"the loss": loss.detach()} | {f"the gradient of {name}": each for name, each in zip(names, gradients)}
 
 
+def _exact_outcome(model: Any, batch: Batch, args: TrainingArguments) -> dict[str, torch.Tensor]:
+    with ExitStack() as afterwards:
+        if args.tf32:
+            enable_tf32(False)
+            afterwards.callback(enable_tf32, True)
+        return _outcome(model, batch, args, is_mixed=False)
+
+
 def _compare(model: Any, batches: Sequence[Batch], args: TrainingArguments, compile: bool) -> None:
     stand_in = _stand_in(model, 0.0, args)
     for batch in batches:
         stand_in.disable_fast_training()
-        exact, ordinary = _outcome(stand_in, batch, args, is_mixed=False), _outcome(stand_in, batch, args)
+        exact, ordinary = _exact_outcome(stand_in, batch, args), _outcome(stand_in, batch, args)
         stand_in.enable_fast_training(compile=compile)
         for name, value in _outcome(stand_in, batch, args).items():
             size, error, usual = (

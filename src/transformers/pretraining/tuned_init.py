@@ -58,32 +58,33 @@ def _near(attention: Any, is_decoder: bool) -> torch.Tensor:
     return slopes * (costs.mean(0) - costs)
 
 
-def _draw(weight: torch.Tensor, gain: float) -> torch.Tensor:
+def _draw(weight: torch.Tensor, gain: float, generator: torch.Generator) -> torch.Tensor:
     """Values that multiply the size of an input by `gain`. They are drawn on the CPU, so a seed means one thing."""
-    return torch.randn(weight.shape) * (gain * weight.shape[1] ** -0.5)
+    return torch.randn(weight.shape, generator=generator) * (gain * weight.shape[1] ** -0.5)
 
 
 @torch.no_grad()
-def tune_initial_values(model: Any) -> None:
+def tune_initial_values(model: Any, seed: int = 0) -> None:
     """
-    Replaces some of the initial values of a new T5, mT5, umT5, LongT5 or Switch Transformer, by torch's generator.
+    Replaces some of the initial values of a new T5, mT5, umT5, LongT5 or Switch Transformer, with those of `seed`.
 
     Only values change, so the model stays one that any release loads.
     """
     if not has_t5_blocks(model):
         raise ValueError(f"The tuned initial values are for T5's blocks, which {type(model).__name__} does not have.")
-    config = model.config
+    # Another stream than that of the model's own values, if those are of the same seed.
+    config, generator = model.config, torch.Generator().manual_seed(seed ^ 0x5EED)
     factor, reserved = config.initializer_factor, int(_RESERVED * config.d_model)
     for stack in (model.encoder, model.decoder):
         depth = (2 / max(len(stack.block), 2)) ** 0.5
         for name, layer in stack.block.named_modules():
             gain = {"o": _ATTENTION_OUTPUT, "wo": _FEED_FORWARD_OUTPUT}.get(name.rpartition(".")[2])
             if gain and isinstance(layer, nn.Linear) and layer.out_features == config.d_model:
-                layer.weight.copy_(_draw(layer.weight, factor * depth * gain / (1 - _RESERVED) ** 0.5))
+                layer.weight.copy_(_draw(layer.weight, factor * depth * gain / (1 - _RESERVED) ** 0.5, generator))
                 layer.weight[:reserved] = 0
         for block in stack.block:
             attention = _attentions(block)[0]
-            attention.q.weight.copy_(_draw(attention.q.weight, factor * _QUERY * config.d_kv**-0.5))
+            attention.q.weight.copy_(_draw(attention.q.weight, factor * _QUERY * config.d_kv**-0.5, generator))
             if attention.has_relative_attention_bias:
                 attention.relative_attention_bias.weight.copy_(_near(attention, stack is model.decoder))
 
@@ -91,7 +92,7 @@ def tune_initial_values(model: Any) -> None:
     for block in model.decoder.block:
         attention = block.layer[1].EncDecAttention
         keys = attention.k.weight.zero_()[:, : max(reserved, 1)]
-        keys.copy_(_draw(keys, factor))
+        keys.copy_(_draw(keys, factor, generator))
         attention.q.weight.copy_(attention.k.weight * (_MATCH * config.d_kv**-0.5))
 
     if model.get_output_embeddings().weight is model.get_input_embeddings().weight:

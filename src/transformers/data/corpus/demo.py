@@ -2,6 +2,7 @@
 
 import re
 import sysconfig
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -32,7 +33,8 @@ def demonstration_documents() -> list[str]:
     return list(dict.fromkeys(paragraphs))
 
 
-def docstring_documents() -> list[str]:
+@cache
+def docstring_documents() -> tuple[str, ...]:
     """Those, and the paragraphs of plain sentences in the docstrings of Python and some packages. None is imported."""
     folders = [Path(sysconfig.get_path("stdlib"))]
     folders += [Path(spec.origin).parent for spec in map(find_spec, _PACKAGES) if spec and spec.origin]
@@ -49,4 +51,4 @@ def docstring_documents() -> list[str]:
                     paragraphs += [
                         text for text in texts if text.count(" ") + 1 >= _MIN_WORDS and _SENTENCES.fullmatch(text)
                     ]
-    return list(dict.fromkeys(paragraphs))
+    return tuple(dict.fromkeys(paragraphs))

@@ -123,7 +123,7 @@ def load_text_corpus(
         sources.update(_load_named_dataset(args, cache_dir, token, with_validation="validation" not in sources))
     else:
         if args.demonstration == "docstrings":
-            name, documents = "the documentation of Python and its installed libraries", docstring_documents()
+            name, documents = "the documentation of Python and its installed libraries", list(docstring_documents())
         else:
             name, documents = "Python's language reference (pydoc_data.topics)", demonstration_documents()
         demo = datasets.Dataset.from_dict({"text": documents})
