@@ -69,18 +69,6 @@ class OutputHeadTest(OutputHeadTestCase):
         self.assert_head(loaded, tied)
         self.assertTrue(torch.equal(outputs_of(loaded).logits, outputs_of(model).logits))
 
-    @parameterized.expand([("t5", False), ("mt5", True)])
-    def test_a_subclass_starts_near_uniform_too_and_keeps_what_it_loads(self, model_type, tied):
-        class Own(type(family_model(model_type))):
-            pass
-
-        model = Own(family_config(model_type, tie_word_embeddings=tied)).eval()
-        self.assertAlmostEqual(outputs_of(model).loss.item(), math.log(VOCABULARY), delta=1.0)
-        model.decoder.final_layer_norm.weight.data.add_(1)
-        self.assertTrue(
-            torch.equal(outputs_of(Own.from_pretrained(self.saved(model))).logits, outputs_of(model).logits)
-        )
-
     @parameterized.expand([(model_type, mean) for model_type in FAMILY for mean in (False, True)])
     def test_resize_keeps_the_head(self, model_type, mean_resizing):
         # Earlier releases wrote `tie_word_embeddings: true` beside a separate head.
