@@ -225,11 +225,11 @@ def make_plan(values: Flags, objects: Collection[str], processes: int = 1, share
             raise ValueError(f"--{name} is for training a tokenizer, but this run has one already. Drop one of them.")
     if plan.model.init == "tuned" and (plan.model.model_name_or_path or "pretrained_model" in objects):
         raise ValueError("--init tuned is for a new model, and this one has its weights. Drop it.")
-    if plan.run.embedding_rate and args.deepspeed:
-        raise ValueError("DeepSpeed may build its own optimizer, without --embedding_rate. Drop one of them.")
     check_objective(values)
     if args.do_train and args.optim in RECIPES and not args.optim_target_modules:
         # A stand-in model, so that a mistake in --optim_args shows before the corpus is prepared.
         stand_in: Any = torch.nn.Linear(1, 1, device="meta")
         Trainer.get_optimizer_cls_and_kwargs(args, stand_in)
+    if plan.run.embedding_rate and args.deepspeed:
+        raise ValueError("DeepSpeed may build its own optimizer, without --embedding_rate. Drop one of them.")
     return plan

@@ -145,11 +145,9 @@ class Stages:
         say(f"The model has {model.num_parameters():,} parameters.")
         if self.trains:
             settle_optimizer(self.record, plan, model, self.objective)
-        if (
-            self.trains
-            and args.ddp_find_unused_parameters is None
-            and uses_every_weight(model, self.record.model_type)
-        ):
+        # An object may have been given weights that nothing uses.
+        is_plain = self.request.model is None and uses_every_weight(model, self.record.model_type)
+        if self.trains and is_plain and args.ddp_find_unused_parameters is None:
             # The search costs time at every step.
             args.ddp_find_unused_parameters = False
         if "remove_unused_columns" not in self.record.plan:
