@@ -122,9 +122,23 @@ def test_a_finished_stored_run_stays_as_it_is_and_can_be_scored_and_made_longer(
     assert steps == [9, 10]
 
 
-@pytest.mark.parametrize("extra", ["--data_seed 0", "--overwrite_output_dir"])
-def test_flags_that_the_release_read_differently_still_continue_its_run(steps, extra):
-    flags = [*COMMANDS["streamed-muon"], *extra.split(), "--output_dir", "run"]
+@pytest.mark.parametrize(
+    "flags",
+    [
+        [*COMMANDS["streamed-muon"], "--data_seed", "0"],
+        [*COMMANDS["streamed-muon"], "--overwrite_output_dir"],
+        [
+            *COMMANDS["packed-muon"][2:],
+            "--hold_out",
+            "head",
+            "--config_overrides",
+            "vocab_size=300,d_model=8,num_layers=1",
+        ],
+    ],
+    ids=["seed 0", "overwriting", "no text"],
+)
+def test_flags_that_the_release_read_differently_still_continue_its_run(steps, flags):
+    flags = [*flags, "--output_dir", "run"]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(trainer.Trainer, "save_state", lambda _: sys.exit())
         with pytest.raises(SystemExit):

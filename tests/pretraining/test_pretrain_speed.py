@@ -8,7 +8,7 @@ from parameterized import parameterized
 from safetensors.torch import load_file
 from torch.utils.flop_counter import FlopCounterMode
 
-from tests.pretraining.pretrain_helper import MODEL, PretrainCase, read, weights
+from tests.pretraining.pretrain_helper import MODEL, SHORT, PretrainCase, read, weights
 from transformers import AutoConfig, AutoModelForSeq2SeqLM, TrainerCallback, optimization_muon
 from transformers.integrations.t5_fast import layers
 from transformers.integrations.t5_fast.ops import TrainingOps
@@ -70,6 +70,13 @@ class ChoiceTest(PretrainCase):
         self.assertEqual(weights("out"), weights("whole"))
         self.call(resume_from_checkpoint="out", max_steps=7, per_device_train_batch_size=later_rows)
         self.assertEqual((self.steps, "use_muon" in self.watcher.group), ([7], rows == 16))
+
+    def test_ddp_searches_for_unused_weights_only_in_a_model_that_may_have_some(self):
+        model = self.train(max_steps=1).model
+        self.assertIs(self.watcher.args.ddp_find_unused_parameters, False)
+        model.unused = torch.nn.Linear(2, 2)
+        self.call(model, **SHORT | {"output_dir": "object"}, tokenizer_name="out", train_file="corpus.txt")
+        self.assertIsNot(self.watcher.args.ddp_find_unused_parameters, False)
 
     def test_iterations_that_are_asked_for_are_taken(self):
         with patch.object(optimization_muon, "orthogonalize", wraps=optimization_muon.orthogonalize) as calls:
