@@ -1,5 +1,5 @@
 """
-Whether T5's default recipe suits the other families. It compares losses at equal steps, so runs may share a machine.
+Which recipe and start suit the other families. It compares losses at equal steps, so runs may share a machine.
 
     python benchmark/family_recipes.py novels --output_dir recipes --model bart
 
@@ -8,6 +8,7 @@ The folder has `en-{train,valid}.parquet`. Runs that are already in the output f
 
 import argparse
 import contextlib
+import itertools
 import sys
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,7 @@ MODELS: dict[str, dict[str, Any]] = {
     "bart": {"model_type": "bart", "config_overrides": bart(128, 2)},
     "deep_bart": {"model_type": "bart", "config_overrides": bart(128, 6)},
     "wide_bart": {"model_type": "bart", "config_overrides": bart(256, 2)},
+    "mbart": {"model_type": "mbart", "config_overrides": bart(128, 2)},
     "t5gemma": {
         "model_type": "t5gemma",
         "config_overrides": f"{GEMMA},num_key_value_heads=4,head_dim=32,query_pre_attn_scalar=32",
@@ -45,16 +47,18 @@ def main() -> None:
     parser.add_argument("--output_dir", type=Path, required=True)
     parser.add_argument("--model", choices=MODELS, default="bart")
     parser.add_argument("--contenders", nargs="+", default=CONTENDERS, help=f"Each RECIPE:RATE, of {list(RECIPES)}.")
+    parser.add_argument("--init", nargs="+", choices=["stock", "tuned"], default=["stock"])
     parser.add_argument("--max_steps", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    for contender in args.contenders:
+    for contender, init in itertools.product(args.contenders, args.init):
         recipe, rate = contender.split(":")
         with contextlib.redirect_stdout(sys.stderr):
             metrics = pretrain(
                 **MODELS[args.model],
                 **RECIPES[recipe],
                 learning_rate=float(rate),
+                init=init,
                 train_file=args.novels / "en-train.parquet",
                 validation_file=args.novels / "en-valid.parquet",
                 max_seq_length=64,
@@ -64,10 +68,10 @@ def main() -> None:
                 logging_steps=100,
                 seed=args.seed,
                 disable_tqdm=True,
-                output_dir=args.output_dir / f"{args.model}-{recipe}-{rate}-{args.max_steps}-{args.seed}",
+                output_dir=args.output_dir / f"{args.model}-{init}-{recipe}-{rate}-{args.max_steps}-{args.seed}",
             ).metrics
         figures = f"{metrics['eval_loss']:.3f} | {metrics['eval_context_gain']:.2f}"
-        print(f"| {args.model} | {recipe} | {rate} | {figures} |", flush=True)
+        print(f"| {args.model} | {init} | {recipe} | {rate} | {figures} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import torch
 from parameterized import parameterized
 from safetensors.torch import load_file
 
-from tests.pretraining.pretrain_helper import FLAGS, SHORT, SIZES, PretrainCase, read, weights
+from tests.pretraining.pretrain_helper import FLAGS, MODEL, SHORT, SIZES, PretrainCase, read, weights
 from transformers import AutoConfig, AutoModelForSeq2SeqLM, T5Config, T5ForConditionalGeneration, set_seed
 from transformers.pretraining.tuned_init import tune_initial_values
 from transformers.testing_utils import TestCasePlus
@@ -13,6 +13,7 @@ from transformers.testing_utils import TestCasePlus
 
 TYPES = ["t5", "mt5", "umt5", "longt5", "switch_transformers"]
 BIAS = "encoder.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
+TABLES = ["shared.weight", "lm_head.weight"]
 
 
 def new_model(model_type="t5", **changes):
@@ -71,6 +72,69 @@ class TunedValuesTest(TestCasePlus):
         torch.testing.assert_close(once.state_dict(), twice.state_dict(), rtol=0, atol=0)
 
 
+OTHERS = {
+    "bart": ("bart", {}),
+    "deep_bart": ("bart", {"encoder_layers": 12, "decoder_layers": 12}),
+    "uneven_bart": ("bart", {"encoder_attention_heads": 2, "tie_word_embeddings": False}),
+    "mbart": ("mbart", {"scale_embedding": True}),
+    "t5gemma": ("t5gemma", {}),
+    "uneven_t5gemma": ("t5gemma", {"num_key_value_heads": 2, "hidden_size": 96, "query_pre_attn_scalar": 64}),
+}
+
+
+def other_model(name):
+    set_seed(0)
+    model_type, changes = OTHERS[name]
+    if model_type == "t5gemma":
+        sizes = {"vocab_size": 500, "hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": 2}
+        sizes |= {"num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 32, "query_pre_attn_scalar": 32}
+        config = AutoConfig.for_model(model_type, encoder=sizes, decoder=sizes | changes, vocab_size=500)
+    else:
+        sizes = {"layers": 2, "attention_heads": 4, "ffn_dim": 64}
+        sizes = {f"{stack}_{key}": value for stack in ("encoder", "decoder") for key, value in sizes.items()}
+        config = AutoConfig.for_model(model_type, vocab_size=500, d_model=128, **sizes | changes)
+    return AutoModelForSeq2SeqLM.from_config(config, attn_implementation="eager").eval()
+
+
+def attentions_when_copying(model):
+    ids = torch.randperm(490)[None, :64] + 5
+    return model(input_ids=ids, decoder_input_ids=ids[:, 3:], output_attentions=True), ids
+
+
+class OtherFamiliesTest(TestCasePlus):
+    @parameterized.expand(OTHERS)
+    def test_the_encoders_heads_look_at_each_neighbour(self, name):
+        tune_initial_values(model := other_model(name))
+        for layer in attentions_when_copying(model)[0].encoder_attentions:
+            offsets = layer[0, :2, 1:-1].argmax(-1) - torch.arange(1, 63)
+            self.assertGreater((offsets == torch.tensor([[-1], [1]])).float().mean(), 0.6)
+
+    @parameterized.expand(OTHERS)
+    def test_the_decoder_finds_its_place_in_the_input(self, name):
+        model, shares = other_model(name), []
+        # BART is to copy what follows the token, and T5Gemma to fill the blank that the token is.
+        places = torch.arange(3, 63) + ("bart" in name)
+        for _ in range(2):
+            found = attentions_when_copying(model)[0].cross_attentions[-1][0, :, :-1].mean(0).argmax(-1)
+            shares.append((found == places).float().mean())
+            tune_initial_values(model)
+        self.assertLess(shares[0], 0.2)
+        self.assertGreater(shares[1], 0.7)
+
+    @parameterized.expand([name for name in OTHERS if "bart" in name])
+    def test_bart_copies_before_any_training(self, name):
+        tune_initial_values(model := other_model(name))
+        outputs, ids = attentions_when_copying(model)
+        self.assertGreater((outputs.logits[0, :-1].argmax(-1) == ids[0, 4:]).float().mean(), 0.1)
+
+    @parameterized.expand(OTHERS)
+    def test_a_seed_means_one_model(self, name):
+        once, twice = other_model(name), other_model(name)
+        for model in (once, twice, twice):
+            tune_initial_values(model, seed=1)
+        torch.testing.assert_close(once.state_dict(), twice.state_dict(), rtol=0, atol=0)
+
+
 class OwnT5(T5ForConditionalGeneration):
     pass
 
@@ -109,7 +173,7 @@ class InitFlagTest(PretrainCase):
         self.train(max_steps=2)
         short = SHORT | {"train_file": "corpus.txt", "output_dir": "next", "init": "tuned"}
         self.assert_refused("for a new model", self.call, model_name_or_path="out", **short)
-        self.assert_refused("for T5's blocks", self.call, objective="bart", config_overrides="d_model=8", **short)
+        self.assert_refused("has no values", self.call, model=OtherBlocks, **MODEL, **short)
         self.assert_refused("cannot change", self.call, resume_from_checkpoint="out", max_steps=4, init="stock")
 
     def test_a_run_from_before_the_flag_goes_on_as_it_began(self):
@@ -124,11 +188,20 @@ class InitFlagTest(PretrainCase):
         self.call(resume_from_checkpoint="out")
         self.assertEqual((self.steps, weights("out")), ([3, 4, 5, 6], weights("whole")))
 
-    def test_the_embeddings_move_at_their_own_absolute_rate(self):
-        tables = []
+    @parameterized.expand([("true", 0.02), ("false", 0.02 * 0.5 / 8**0.5)])
+    def test_the_embeddings_and_the_head_move_at_their_own_absolute_rates(self, is_tied, head_step):
+        models = []
         for rate in (1, 3):
             flags = {"learning_rate": 0.01, "warmup_steps": 0, "weight_decay": 0, "embedding_rate": rate}
-            run = self.call(**FLAGS | {"max_steps": 1, "output_dir": f"rate-{rate}"}, **flags)
-            tables.append(run.model.shared.weight)
+            flags["config_overrides"] = f"{MODEL['config_overrides']},tie_word_embeddings={is_tied}"
+            models.append(self.train(max_steps=1, output_dir=f"rate-{rate}", **flags).model)
         # Adam's first step is of the size of its rate.
-        self.assertAlmostEqual((tables[0] - tables[1]).abs().median().item(), 0.02, places=4)
+        steps = [(models[0].get_parameter(name) - models[1].get_parameter(name)).abs() for name in TABLES]
+        self.assertAlmostEqual(steps[0].max().item(), 0.02, places=4)
+        self.assertAlmostEqual(steps[1].median().item(), head_step, places=4)
+
+    @parameterized.expand([({}, True), ({"optim": "adamw_rms"}, True), ({"init": "stock"}, False)])
+    def test_bart_starts_tuned_and_without_t5s_embedding_rate(self, flags, is_tuned):
+        run = self.train(max_steps=1, objective="bart", config_overrides="vocab_size=300,d_model=16", **flags)
+        self.assertEqual(run.model.model.encoder.layers[0].self_attn.k_proj.weight.max() > 1, is_tuned)
+        self.assertIsNone(read("out/run_flags.json")["plan"].get("embedding_rate"))

@@ -36,7 +36,7 @@ class ModelArguments:
     )
     init: Literal["tuned", "stock"] = field(
         default="tuned",
-        metadata={"help": "A new T5's first weights. tuned reads its input far sooner. stock keeps the class's own."},
+        metadata={"help": "A new model's first weights. tuned reads its input far sooner. stock keeps its class's."},
     )
 
 

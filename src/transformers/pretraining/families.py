@@ -58,8 +58,8 @@ _TINY_BART = {
 # Whether the head is tied is the config's to say, in every family.
 T5 = Family("span", "pad", has_uneven_scales=True, tiny={**_TINY_T5, "dropout_rate": 0.0}, has_tuned_init=True)
 # Padding has no embedding to learn in these, so it cannot start the decoder.
-BART = Family("bart", "eos", has_uneven_scales=False, tiny=_TINY_BART)
-OTHER = replace(BART, tiny={})
+BART = Family("bart", "eos", has_uneven_scales=False, tiny=_TINY_BART, has_tuned_init=True)
+OTHER = replace(BART, tiny={}, has_tuned_init=False)
 FAMILIES = {
     **dict.fromkeys(("t5", "mt5", "umt5", "longt5"), T5),
     "switch_transformers": replace(
@@ -70,7 +70,7 @@ FAMILIES = {
         muon_modules=r"(?!.*\.router\.).*",
         has_experts=True,
     ),
-    "t5gemma": Family("span", "bos", has_uneven_scales=False, offset_norms="T5GemmaRMSNorm"),
+    "t5gemma": Family("span", "bos", has_uneven_scales=False, offset_norms="T5GemmaRMSNorm", has_tuned_init=True),
     **dict.fromkeys(("bart", "mbart"), BART),
 }
 

@@ -26,7 +26,7 @@ from .fitting import configure_for
 from .overrides import LIVE_OVERRIDES, all_configs, override, parse_overrides
 from .record import RunRecord
 from .report import say, warn
-from .tuned_init import has_t5_blocks, tune_initial_values
+from .tuned_init import can_be_tuned, tune_initial_values
 
 
 # Names that old checkpoints give to today's classes.
@@ -206,17 +206,15 @@ class ModelBuilder:
 def give_initial_values(model: Any, init: str, seed: int, record: RunRecord) -> str:
     """Does to a new `model` what `--init` says, if that can be done, and returns what was done."""
     is_asked, name = "init" in record.flags, type(model).__name__
-    if init == "tuned" and has_t5_blocks(model):
+    if init == "tuned" and can_be_tuned(model):
         tune_initial_values(model, seed)
         say("It starts from tuned initial values. --init stock keeps its class's own.")
         return "tuned"
     if init == "tuned" and is_asked:
-        raise ValueError(f"--init tuned is for T5's blocks, which {name} does not have. Drop it.")
+        raise ValueError(f"--init tuned has no values for the layers of this {name}. Drop it.")
     if init == "tuned":
-        say(
-            f"{name} does not have T5's blocks, so it keeps its initial values. To compare it with T5, give that --init stock."
-        )
-    elif "model" in record.objects and has_t5_blocks(model) and not is_asked and not record.flags.get("adafactor"):
+        say(f"No values are tuned for the layers of this {name}. Give a model that it is compared with --init stock.")
+    elif "model" in record.objects and can_be_tuned(model) and not is_asked and not record.flags.get("adafactor"):
         warn(
             'The model keeps the weights that it came with. With `init="tuned"`, which a model from a class or a config '
             "gets, it learns far sooner. Give both the same `init` to compare them."

@@ -13,7 +13,7 @@ from .plan import Plan
 from .recipes import EMBEDDING_RATES, RECIPES, optimizer_settings, rate_by_width
 from .record import RunRecord
 from .report import say
-from .tuned_init import has_t5_blocks
+from .tuned_init.t5 import has_t5_blocks
 
 
 # Muon needs fewer steps than `adamw_rms`, but not few enough to pay for more than this share of the model's work.

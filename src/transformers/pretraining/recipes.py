@@ -15,8 +15,10 @@ RECIPES: dict[str, dict[str, Any]] = {
     "adafactor": {"learning_rate": 0.02, "max_grad_norm": 0.0, "warmup_steps": 0.05},
 }
 CONTINUED_RATE = 0.001
-# With the tuned initial values, whose embeddings are of size 1.
+# With T5's tuned initial values, whose embeddings are of size 1.
 EMBEDDING_RATES = {"muon": 5.0, "adamw_rms": 10.0}
+# A separate head's, as a share of the embeddings' over the root of the width, by which T5 divides a tied head's logits.
+HEAD_RATE = 0.5
 # For the families whose tensors start at one size. Their rates are absolute, as AdamW's are.
 _EVEN_RECIPE: dict[str, Any] = {"weight_decay": 0.01, "warmup_steps": 0.05}
 _EVEN_CONTINUED_RATE = 2e-5
@@ -63,7 +65,7 @@ def with_recipe(flags: Mapping[str, Any], is_continued: bool, family: Family = T
     settings = {}
     if scales_its_steps(optim, optim_args):
         settings = RECIPES[optim] | ({"learning_rate": CONTINUED_RATE} if is_continued else {})
-        if flags.get("init") == "tuned" and optim in EMBEDDING_RATES:
+        if flags.get("init") == "tuned" and is_uneven and optim in EMBEDDING_RATES:
             settings["embedding_rate"] = EMBEDDING_RATES[optim]
     elif not is_uneven and (optim == "muon" or "optim" not in flags):
         settings = _EVEN_RECIPE | ({"learning_rate": _EVEN_CONTINUED_RATE} if is_continued else {})

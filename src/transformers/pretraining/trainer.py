@@ -20,9 +20,10 @@ from .families import family_of
 from .objectives.base import Objective, ObjectiveCollator
 from .operations import COUNTED_TYPES, Operations, peak_of_run
 from .parallel_trainer import ParallelTrainer
+from .recipes import HEAD_RATE
 from .record import RunRecord
 from .report import Bars, LogLines, say
-from .tuned_init import has_t5_blocks
+from .tuned_init.t5 import has_t5_blocks
 
 
 class _AfterFirstStep(TrainerCallback):
@@ -158,9 +159,11 @@ class PretrainingTrainer(ParallelTrainer):
         if is_new and norms:
             _set_apart(optimizer, {norm.weight for norm in norms}, _scale_as_if_one)
         if is_new and (factor := self.run.embedding_rate):
-            _set_apart(
-                optimizer, {self.model.get_input_embeddings().weight}, partial(_at_absolute_rate, factor=factor)
-            )
+            table, head = self.model.get_input_embeddings(), self.model.get_output_embeddings()
+            _set_apart(optimizer, {table.weight}, partial(_at_absolute_rate, factor=factor))
+            if has_t5_blocks(self.model) and head.weight is not table.weight:
+                factor *= HEAD_RATE * table.embedding_dim**-0.5
+                _set_apart(optimizer, {head.weight}, partial(_at_absolute_rate, factor=factor))
         return optimizer
 
     def floating_point_ops(self, inputs: dict[str, Any]) -> int:

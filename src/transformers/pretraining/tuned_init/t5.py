@@ -1,16 +1,12 @@
-"""
-Initial values with which a new T5 reads its input from the first steps.
-
-To fill a blank, the decoder must find its sentinel among the inputs, and the encoder must have put the neighbouring
-words there. From T5's own values, neither is rewarded until the other exists. These values start with both.
-"""
+"""Tuned initial values for T5 and the models that have its blocks."""
 
 from typing import Any
 
 import torch
 from torch import nn
 
-from ..models.t5.modeling_t5 import T5Attention
+from ...models.t5.modeling_t5 import T5Attention
+from .parts import draw, head_sharpness, head_sides
 
 
 # How fast the sharpest heads' attention falls with the logarithm of the distance. The dullest heads have a quarter of it.
@@ -41,50 +37,35 @@ def has_t5_blocks(model: Any) -> bool:
 
 
 def _near(attention: Any, is_decoder: bool) -> torch.Tensor:
-    """A bias for each bucket and head. The encoder's heads look left and right in turn."""
+    """A bias for each bucket and head."""
     buckets, heads = attention.relative_attention_bias.weight.shape
     reach = attention.relative_attention_max_distance
     offsets = torch.arange(-reach, 1 if is_decoder else reach + 1)
     in_bucket = T5Attention._relative_position_bucket(offsets, not is_decoder, buckets, reach)
     distances = torch.ones(buckets).scatter_reduce(0, in_bucket, offsets.abs().float(), "amin", include_self=False)
     costs = distances.clamp(min=1).log()[:, None].repeat(1, heads)
-    head = torch.arange(heads)
     if is_decoder:
-        slopes = _DECODER_SLOPE * 0.25 ** (head / heads)
+        slopes = _DECODER_SLOPE * 0.25 ** (torch.arange(heads) / heads)
     else:
         sides = torch.zeros(buckets).scatter(0, in_bucket, offsets.sign().float())
-        costs += _OTHER_SIDE * (sides[:, None] != 2 * (head % 2) - 1)
-        slopes = _ENCODER_SLOPE * 0.25 ** (head // 2 * 2 / heads)
+        costs += _OTHER_SIDE * (sides[:, None] != head_sides(heads))
+        slopes = _ENCODER_SLOPE * head_sharpness(heads)
     return slopes * (costs.mean(0) - costs)
 
 
-def _draw(weight: torch.Tensor, gain: float, generator: torch.Generator) -> torch.Tensor:
-    """Values that multiply the size of an input by `gain`. They are drawn on the CPU, so a seed means one thing."""
-    return torch.randn(weight.shape, generator=generator) * (gain * weight.shape[1] ** -0.5)
-
-
-@torch.no_grad()
-def tune_initial_values(model: Any, seed: int = 0) -> None:
-    """
-    Replaces some of the initial values of a new T5, mT5, umT5, LongT5 or Switch Transformer, with those of `seed`.
-
-    Only values change, so the model stays one that any release loads.
-    """
-    if not has_t5_blocks(model):
-        raise ValueError(f"The tuned initial values are for T5's blocks, which {type(model).__name__} does not have.")
-    # Another stream than that of the model's own values, if those are of the same seed.
-    config, generator = model.config, torch.Generator().manual_seed(seed ^ 0x5EED)
+def tune_t5(model: Any, generator: torch.Generator) -> None:
+    config = model.config
     factor, reserved = config.initializer_factor, int(_RESERVED * config.d_model)
     for stack in (model.encoder, model.decoder):
         depth = (2 / max(len(stack.block), 2)) ** 0.5
         for name, layer in stack.block.named_modules():
             gain = {"o": _ATTENTION_OUTPUT, "wo": _FEED_FORWARD_OUTPUT}.get(name.rpartition(".")[2])
             if gain and isinstance(layer, nn.Linear) and layer.out_features == config.d_model:
-                layer.weight.copy_(_draw(layer.weight, factor * depth * gain / (1 - _RESERVED) ** 0.5, generator))
+                layer.weight.copy_(draw(layer.weight, factor * depth * gain / (1 - _RESERVED) ** 0.5, generator))
                 layer.weight[:reserved] = 0
         for block in stack.block:
             attention = _attentions(block)[0]
-            attention.q.weight.copy_(_draw(attention.q.weight, factor * _QUERY * config.d_kv**-0.5, generator))
+            attention.q.weight.copy_(draw(attention.q.weight, factor * _QUERY * config.d_kv**-0.5, generator))
             if attention.has_relative_attention_bias:
                 attention.relative_attention_bias.weight.copy_(_near(attention, stack is model.decoder))
 
@@ -92,7 +73,7 @@ def tune_initial_values(model: Any, seed: int = 0) -> None:
     for block in model.decoder.block:
         attention = block.layer[1].EncDecAttention
         keys = attention.k.weight.zero_()[:, : max(reserved, 1)]
-        keys.copy_(_draw(keys, factor, generator))
+        keys.copy_(draw(keys, factor, generator))
         attention.q.weight.copy_(attention.k.weight * (_MATCH * config.d_kv**-0.5))
 
     if model.get_output_embeddings().weight is model.get_input_embeddings().weight:
