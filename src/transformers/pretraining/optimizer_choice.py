@@ -10,7 +10,7 @@ from .flags import Flags, spell, without
 from .objectives.base import Objective
 from .operations import Operations
 from .plan import Plan
-from .recipes import EMBEDDING_RATES, RECIPES, optimizer_settings, rate_by_width
+from .recipes import RECIPES, embedding_rate, optimizer_settings, rate_by_width
 from .record import RunRecord
 from .report import say
 from .tuned_init.t5 import has_t5_blocks
@@ -52,17 +52,17 @@ def _choose(record: RunRecord, plan: Plan, model: Any, objective: Objective) -> 
     return {"optim": "adamw_rms", "optim_args": None, "optim_target_modules": None, "halley": False, **settings}
 
 
-def _embedding_rate(planned: Flags, model: Any) -> float | None:
+def _embedding_rate(planned: Flags, model: Any, steps: float) -> float | None:
     """The recipe's is for embeddings that start as T5's do, at the size of its `initializer_factor`."""
     is_tuned = planned["init"] == "tuned"
-    return EMBEDDING_RATES[planned["optim"]] * model.config.initializer_factor if is_tuned else None
+    return embedding_rate(planned["optim"], steps) * model.config.initializer_factor if is_tuned else None
 
 
-def settle_optimizer(record: RunRecord, plan: Plan, model: Any, objective: Objective) -> None:
-    """Decides what the recipe left open for want of the model. That is done once, and holds for all the run."""
+def settle_optimizer(record: RunRecord, plan: Plan, model: Any, objective: Objective, steps: float) -> None:
+    """Decides what the recipe left open for want of the model and the text. That is done once, and holds for all the run."""
     args, chosen = plan.training, {} if "halley" in record.plan else _choose(record, plan, model, objective)
     if chosen and plan.run.embedding_rate and "embedding_rate" not in record.flags:
-        chosen["embedding_rate"] = _embedding_rate(record.plan | chosen, model)
+        chosen["embedding_rate"] = _embedding_rate(record.plan | chosen, model, steps)
     if rate := rate_by_width(record.plan, family_of(record.model_type), model):
         chosen["learning_rate"] = rate
     record.plan |= chosen

@@ -17,6 +17,8 @@ RECIPES: dict[str, dict[str, Any]] = {
 CONTINUED_RATE = 0.001
 # With T5's tuned initial values, whose embeddings are of size 1.
 EMBEDDING_RATES = {"muon": 5.0, "adamw_rms": 10.0}
+# Those are for a run of up to so many steps. A longer one's fall with the root of its length, to this share.
+_EMBEDDING_STEPS, _LEAST_EMBEDDING_SHARE = 1000, 0.2
 # A separate head's, as a share of the embeddings' over the root of the width, by which T5 divides a tied head's logits.
 HEAD_RATE = 0.5
 # For the families whose tensors start at one size. Their rates are absolute, as AdamW's are.
@@ -72,6 +74,12 @@ def with_recipe(flags: Mapping[str, Any], is_continued: bool, family: Family = T
     if optim == "muon" and family.muon_modules:
         settings = {**settings, "optim_target_modules": family.muon_modules}
     return {**settings, **flags, "optim": optim, "optim_args": optim_args or None}
+
+
+def embedding_rate(optim: str, steps: float) -> float:
+    """A high rate teaches the embeddings soon, and its noise costs a long run more than that gains."""
+    share = min(max((_EMBEDDING_STEPS / steps) ** 0.5, _LEAST_EMBEDDING_SHARE), 1.0)
+    return round(EMBEDDING_RATES[optim] * share, 2)
 
 
 def rate_by_width(plan: Mapping[str, Any], family: Family, model: Any) -> float | None:

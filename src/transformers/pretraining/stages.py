@@ -144,7 +144,7 @@ class Stages:
             self.model = model = self._make_model(self.config)
         say(f"The model has {model.num_parameters():,} parameters.")
         if self.trains:
-            settle_optimizer(self.record, plan, model, self.objective)
+            settle_optimizer(self.record, plan, model, self.objective, max(self._planned_rows() / plan.step_rows, 1))
         # An object may have been given weights that nothing uses.
         is_plain = self.request.model is None and uses_every_weight(model, self.record.model_type)
         if self.trains and is_plain and args.ddp_find_unused_parameters is None:
@@ -170,10 +170,15 @@ class Stages:
             eval_sources=data.validation_rows,
         )
 
+    def _planned_rows(self) -> float:
+        args, train = self.args, self.data.train
+        if args.max_steps > 0:
+            return args.max_steps * self.plan.step_rows
+        # Trainer will refuse a dataset without a length, and say why.
+        return args.num_train_epochs * len(train) if has_length(train) else 0
+
     def _report_shares(self) -> None:
-        args, data = self.args, self.data
-        rows = args.max_steps * self.plan.step_rows if args.max_steps > 0 else args.num_train_epochs * len(data.train)
-        table, warnings = describe_shares(data.shares, rows * data.length)
+        table, warnings = describe_shares(self.data.shares, self._planned_rows() * self.data.length)
         say(table)
         for warning in warnings:
             warn(warning)
