@@ -75,9 +75,13 @@ def text_flags(args: argparse.Namespace) -> dict[str, Any]:
     return {"train_file": train, "validation_file": valid}
 
 
-def measure(args: argparse.Namespace, recipe: str, steps: int, seed: int) -> Curve:
+def run_folder(args: argparse.Namespace, recipe: str, steps: int, seed: int) -> Path:
     setting = f"{args.model_type}-{args.size}-{args.text}-{args.rows}x{args.length}{'-bf16' * args.bf16}"
-    folder = args.output_dir / f"{setting}-{recipe}-{steps}-{seed}"
+    return args.output_dir / f"{setting}-{recipe}-{steps}-{seed}"
+
+
+def measure(args: argparse.Namespace, recipe: str, steps: int, seed: int) -> Curve:
+    folder = run_folder(args, recipe, steps, seed)
     if not (result := folder / "curve.json").exists():
         flags = text_flags(args) | {"max_seq_length": args.length, "max_eval_samples": 2**15 // args.length}
         flags |= {"disable_tqdm": True, "save_strategy": "no", "overwrite_output_dir": True}
@@ -143,8 +147,8 @@ def plot(runs: dict[str, list[Curve]], path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+def make_parser(description: str, contenders: list[str]) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
     add = parser.add_argument
     add("novels", type=Path, help="The folder of en-train.parquet and the like.")
     add("--output_dir", type=Path, required=True)
@@ -155,13 +159,13 @@ def main() -> None:
     add("--length", type=int, default=128, help="Of an input.")
     add("--bf16", action="store_true")
     add("--evaluations", type=int, default=5, help="In a run.")
-    add(
-        "--contenders",
-        nargs="+",
-        default=["old:3000:3", "new:550:3", "flax:3000:1", "nanot5:3000:1"],
-        help=f"Each RECIPE:STEPS:SEEDS, of {', '.join(RECIPES)}.",
-    )
-    add("--plot", type=Path)
+    add("--contenders", nargs="+", default=contenders, help=f"Each RECIPE:STEPS:SEEDS, of {', '.join(RECIPES)}.")
+    return parser
+
+
+def main() -> None:
+    parser = make_parser(__doc__, ["old:3000:3", "new:550:3", "flax:3000:1", "nanot5:3000:1"])
+    parser.add_argument("--plot", type=Path)
     args = parser.parse_args()
     settings = {contender: contender.split(":") for contender in args.contenders}
     runs: dict[str, list[Curve]] = {contender: [] for contender in settings}
