@@ -15,6 +15,8 @@ from .layout import patch_tests
 
 
 TRACE = re.compile(r"composer|\.composed|_splice\b|\bpatches/|run_stock|stock_env|tests[./]fork|\+fork")
+# The value of `--init`, which means the same upstream.
+FLAG_VALUE = re.compile(r'"stock"|--init stock')
 
 
 def _provided(patch: Patch) -> set[str]:
@@ -43,7 +45,7 @@ def inspect(exported: Sequence[Patch], known: Mapping[str, Patch], root: Path, c
     changed = git(checkout, "diff", "--name-only", "HEAD~").splitlines()
     yield from _lint(checkout, [path for path in changed if path.endswith(".py")])
     for line in [*git(checkout, "show", "--unified=0", "--format=%B").splitlines(), *patch.reproducer.splitlines()]:
-        if not line.startswith(("-", "@@")) and (TRACE.search(line) or pages.OURS.search(line)):
+        if not line.startswith(("-", "@@")) and (TRACE.search(line) or pages.OURS.search(FLAG_VALUE.sub("", line))):
             yield f"a trace of the fork: {line}"
 
     code = {"the reproducer": patch.reproducer}

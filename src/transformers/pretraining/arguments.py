@@ -36,7 +36,9 @@ class ModelArguments:
     )
     init: Literal["tuned", "stock"] = field(
         default="tuned",
-        metadata={"help": "A new model's first weights. tuned reads its input far sooner. stock keeps its class's."},
+        metadata={
+            "help": "A new model's first weights. tuned reads its input far sooner. --init stock keeps its own."
+        },
     )
 
 
