@@ -331,6 +331,13 @@ def test_the_proof_finds_a_missing_need_and_a_trace(project):
         assert fault in faults
 
 
+def test_the_value_of_a_flag_is_no_trace_but_talk_of_stock_is(project):
+    project.write("examples/pytorch/toast.py", 'INIT = "stock"\nNOTE = "Faster than stock"\n')
+    project.patch(*EDITS, **TOAST)
+    traces = [fault for fault in prove("toast", project.root, project.clone)[1] if "a trace" in fault]
+    assert len(traces) == 1 and "NOTE" in traces[0]
+
+
 @pytest.mark.parametrize(
     "lines, fields, fits",
     [
