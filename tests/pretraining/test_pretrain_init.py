@@ -175,6 +175,13 @@ class InitFlagTest(PretrainCase):
         self.call(resume_from_checkpoint="out", max_steps=3)
         self.assertEqual(read("out/run_flags.json")["plan"]["embedding_rate"], rate)
 
+    def test_a_separate_heads_rate_survives_a_kill(self):
+        flags = {"config_overrides": MODEL["config_overrides"] + ",tie_word_embeddings=false"}
+        self.train(**flags, output_dir="whole")
+        self.train(**flags, kill_at=4)
+        self.train(**flags)
+        self.assertEqual((self.steps, weights("out")), ([3, 4, 5, 6], weights("whole")))
+
     def test_it_is_refused_where_it_cannot_apply(self):
         self.train(max_steps=2)
         short = SHORT | {"train_file": "corpus.txt", "output_dir": "next", "init": "tuned"}

@@ -162,7 +162,7 @@ class PretrainingTrainer(ParallelTrainer):
             table, head = self.model.get_input_embeddings(), self.model.get_output_embeddings()
             _set_apart(optimizer, {table.weight}, partial(_at_absolute_rate, factor=factor))
             if has_t5_blocks(self.model) and head.weight is not table.weight:
-                factor *= HEAD_RATE * table.embedding_dim**-0.5
+                factor *= HEAD_RATE * self.model.config.d_model**-0.5
                 _set_apart(optimizer, {head.weight}, partial(_at_absolute_rate, factor=factor))
         return optimizer
 
