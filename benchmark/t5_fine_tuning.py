@@ -59,8 +59,14 @@ def accuracy(trainer: Seq2SeqTrainer, tokenizer: Any, rows: Any) -> float:
     return statistics.fmean(name == intent for name, intent in zip(names, rows["intent"], strict=True))
 
 
+def few_of_each(rows: Any, count: int, seed: int) -> Any:
+    rows = rows.shuffle(seed)
+    return rows.select(rows.to_pandas().groupby("intent").head(count).index)
+
+
 def fine_tune(args: argparse.Namespace, start: Start, rate: float, seed: int) -> dict[str, float]:
-    folder = start.folder / f"banking77-{start.init or 'pretrained'}-{args.epochs}-{rate}-{seed}"
+    setting = f"{args.examples or 'all'}-{start.init or 'pretrained'}-{args.epochs}-{rate}-{seed}"
+    folder = start.folder / f"banking77-{setting}"
     if not (result := folder / "accuracy.json").exists():
         torch.set_num_threads(1)
         set_seed(seed)
@@ -69,6 +75,7 @@ def fine_tune(args: argparse.Namespace, start: Start, rate: float, seed: int) ->
         rows = rows.map(lambda row: {"intent": row["category"].replace("_", " ")})
         rows = rows.map(lambda batch: tokenizer(batch["text"], text_target=batch["intent"]), batched=True)
         parts = rows["train"].train_test_split(0.1, seed=0)
+        train = few_of_each(parts["train"], args.examples, seed) if args.examples else parts["train"]
         settings = Seq2SeqTrainingArguments(
             str(folder),
             optim="adamw_rms",
@@ -77,19 +84,16 @@ def fine_tune(args: argparse.Namespace, start: Start, rate: float, seed: int) ->
             num_train_epochs=args.epochs,
             per_device_train_batch_size=32,
             per_device_eval_batch_size=128,
-            train_sampling_strategy="group_by_length",
             predict_with_generate=True,
             save_strategy="no",
             disable_tqdm=True,
             use_cpu=not torch.accelerator.is_available(),
             seed=seed,
         )
-        trainer = Seq2SeqTrainer(model, settings, DataCollatorForSeq2Seq(tokenizer, model=model), parts["train"])
+        trainer = Seq2SeqTrainer(model, settings, DataCollatorForSeq2Seq(tokenizer, model=model), train)
         with contextlib.redirect_stdout(sys.stderr):
             trainer.train()
             scored = {"held_out": parts["test"], "test": rows["test"]}
-            # The order of a prediction follows the training's strategy.
-            settings.train_sampling_strategy = "sequential"
             result.write_text(json.dumps({name: accuracy(trainer, tokenizer, each) for name, each in scored.items()}))
     return json.loads(result.read_bytes())
 
@@ -98,6 +102,7 @@ def main() -> None:
     parser = make_parser(__doc__, ["old:0:3", "old:550:3", "new:550:3", "old:3000:3"])
     parser.add_argument("banking77", type=Path, help="The folder of train.csv and test.csv.")
     parser.add_argument("--rates", type=float, nargs="+", default=[0.01, 0.03])
+    parser.add_argument("--examples", type=int, help="To train on, of each intent. By default, all.")
     parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--seeds", type=int, default=3, help="Of fine-tuning. They take the pretrained ones in turn.")
     parser.add_argument("--jobs", type=int, default=2)

@@ -16,6 +16,7 @@ from transformers.testing_utils import TestCasePlus
 
 SIZES = {"vocab_size": 150, "d_model": 8, "d_kv": 4, "d_ff": 8, "num_heads": 2, "num_layers": 1, "dropout_rate": 0.1}
 MODEL = {"config_overrides": ",".join(f"{name}={value}" for name, value in SIZES.items())}
+WIDE = {"config_overrides": MODEL["config_overrides"] + ",d_model=64,d_kv=32,d_ff=64"}
 SHORT = {
     "max_seq_length": 32,
     "per_device_train_batch_size": 4,
@@ -82,6 +83,12 @@ class Watcher(TrainerCallback):
         self.steps.append(state.global_step + 1)
         self.args, self.group = args, kwargs["optimizer"].param_groups[0]
         self.rates.append(self.group["lr"])
+
+
+class StepSeen(TrainerCallback):
+    def on_step_end(self, *args, model, **kwargs):
+        fast = model.fast_training
+        self.step = "ordinary" if fast is None else "compiled" if fast.compile else "fast"
 
 
 class PretrainCase(TestCasePlus):

@@ -8,17 +8,14 @@ from parameterized import parameterized
 from safetensors.torch import load_file
 from torch.utils.flop_counter import FlopCounterMode
 
-from tests.pretraining.pretrain_helper import MODEL, SHORT, PretrainCase, read, weights
+from tests.pretraining.pretrain_helper import MODEL, SHORT, WIDE, PretrainCase, StepSeen, read, weights
 from transformers import AutoConfig, AutoModelForSeq2SeqLM, TrainerCallback, optimization_muon
 from transformers.integrations.t5_fast import layers
 from transformers.integrations.t5_fast.ops import TrainingOps
 from transformers.loss import loss_chunked
 from transformers.pretraining import plan, step_choice
 from transformers.pretraining.operations import COUNTED_TYPES, Operations, peak_of
-from transformers.testing_utils import TestCasePlus, require_torch_gpu, slow
-
-
-WIDE = {"config_overrides": MODEL["config_overrides"] + ",d_model=64,d_kv=32,d_ff=64"}
+from transformers.testing_utils import TestCasePlus, slow
 
 
 class OperationsTest(TestCasePlus):
@@ -102,12 +99,6 @@ class GpuDefaultsTest(TestCasePlus):
         self.assertEqual([plan._default_workers(values | each, ()) for each in changes], [2, 0, 0, 0, 0])
 
 
-class StepSeen(TrainerCallback):
-    def on_step_end(self, *args, model, **kwargs):
-        fast = model.fast_training
-        self.step = "ordinary" if fast is None else "compiled" if fast.compile else "fast"
-
-
 def without_a_compiler(_):
     raise RuntimeError("no compiler")
 
@@ -170,21 +161,3 @@ class StepCheckTest(PretrainCase):
         self.compile_with(lambda function: function)
         self.enterContext(patch.object(TrainingOps, "dropout", lambda inputs, p: inputs * torch.nan if p else inputs))
         self.assertEqual(self.step_taken(), "ordinary")
-
-
-class NoWaiting(TrainerCallback):
-    """Steps 4 to 7 neither compile nor log."""
-
-    def on_step_end(self, args, state, control, **kwargs):
-        torch.cuda.set_sync_debug_mode("error" if 3 <= state.global_step < 7 else "default")
-
-
-@require_torch_gpu
-class GpuRunTest(PretrainCase):
-    @parameterized.expand([({"optim": "muon"},), ({"adafactor": True, "gradient_accumulation_steps": 2},)])
-    def test_a_gpus_default_step_is_compiled_and_never_waits(self, flags):
-        self.addCleanup(torch.cuda.set_sync_debug_mode, "default")
-        callbacks = [seen := StepSeen(), NoWaiting()]
-        self.train(callbacks=callbacks, use_cpu=False, max_steps=8, save_steps=8, **WIDE, **flags)
-        self.assertEqual(seen.step, "compiled" if torch.cuda.device_count() == 1 else "fast")
-        self.assertEqual(read("out/train_results.json")["train_tokens"] % (8 * 4 * 32), 0)
