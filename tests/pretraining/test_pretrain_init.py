@@ -201,11 +201,19 @@ class InitFlagTest(PretrainCase):
         self.call(resume_from_checkpoint="out")
         self.assertEqual((self.steps, weights("out")), ([3, 4, 5, 6], weights("whole")))
 
-    @parameterized.expand([("true", 0.02), ("false", 0.02 * 0.5 / 8**0.5)])
-    def test_the_embeddings_and_the_head_move_at_their_own_absolute_rates(self, is_tied, head_step):
+    @parameterized.expand(
+        [("true", "muon", 0.02), ("false", "muon", 0.01 / 8**0.5), ("false", "adamw_rms", 0.02 / 8**0.5)]
+    )
+    def test_the_embeddings_and_the_head_move_at_their_own_absolute_rates(self, is_tied, optim, head_step):
         models = []
         for rate in (1, 3):
-            flags = {"learning_rate": 0.01, "warmup_steps": 0, "weight_decay": 0, "embedding_rate": rate}
+            flags = {
+                "learning_rate": 0.01,
+                "warmup_steps": 0,
+                "weight_decay": 0,
+                "embedding_rate": rate,
+                "optim": optim,
+            }
             flags["config_overrides"] = f"{MODEL['config_overrides']},tie_word_embeddings={is_tied}"
             models.append(self.train(max_steps=1, output_dir=f"rate-{rate}", **flags).model)
         # Adam's first step is of the size of its rate.

@@ -58,6 +58,14 @@ class ChoiceTest(PretrainCase):
         self.assertEqual(read("out/run_flags.json")["plan"]["embedding_rate"], 5 if is_muon else 10)
         self.assertEqual((self.watcher.group.get("halley", False), self.watcher.group["initial_lr"]), (is_muon, rate))
 
+    @parameterized.expand(
+        [({}, 0.8), ({"optim": "adamw_rms"}, 0.8), ({"init": "stock"}, 0.9), ({"adam_beta1": 0.9}, 0.9)]
+    )
+    def test_adamw_rms_has_less_momentum_from_the_tuned_start(self, flags, momentum):
+        self.train(per_device_train_batch_size=1, kill_at=4, **WIDE, **flags)
+        self.call(resume_from_checkpoint="out")
+        self.assertEqual((self.watcher.group["betas"][0], self.watcher.args.adam_beta1), (momentum, momentum))
+
     @parameterized.expand([(1, 16), (16, 1)])
     def test_the_choice_holds_for_the_whole_run(self, rows, later_rows):
         flags = {**WIDE, "per_device_train_batch_size": rows}

@@ -108,7 +108,9 @@ class RunArguments:
     )
     embedding_rate: float | None = field(
         default=None,
-        metadata={"help": "An absolute learning rate for the token embeddings, as a multiple of --learning_rate."},
+        metadata={
+            "help": "An absolute learning rate for the token embeddings, as a multiple of --learning_rate. A T5's separate head follows it."
+        },
     )
     peak_tflops: float | None = field(
         default=None, metadata={"help": "One device's peak, to log the share that is reached. Common GPUs' is known."}

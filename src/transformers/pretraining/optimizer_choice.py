@@ -10,7 +10,7 @@ from .flags import Flags, spell, without
 from .objectives.base import Objective
 from .operations import Operations
 from .plan import Plan
-from .recipes import RECIPES, embedding_rate, optimizer_settings, rate_by_width
+from .recipes import RECIPES, TUNED_SETTINGS, embedding_rate, optimizer_settings, rate_by_width
 from .record import RunRecord
 from .report import say
 from .tuned_init.t5 import has_t5_blocks
@@ -48,7 +48,10 @@ def _choose(record: RunRecord, plan: Plan, model: Any, objective: Objective) -> 
         say(f"Muon adds {cost:.0%} to the model's work, and is chosen over adamw_rms.")
         return {"halley": halley}
     say(f"With so few tokens a step, Muon would add {cost:.0%} to the model's work, so adamw_rms is chosen.")
-    settings = {name: flags.get(name, value) for name, value in {"weight_decay": 0.0, **RECIPES["adamw_rms"]}.items()}
+    tuned = TUNED_SETTINGS["adamw_rms"] if record.plan["init"] == "tuned" else {}
+    settings = {
+        name: flags.get(name, value) for name, value in {"weight_decay": 0.0, **RECIPES["adamw_rms"], **tuned}.items()
+    }
     return {"optim": "adamw_rms", "optim_args": None, "optim_target_modules": None, "halley": False, **settings}
 
 

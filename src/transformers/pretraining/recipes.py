@@ -20,7 +20,10 @@ EMBEDDING_RATES = {"muon": 5.0, "adamw_rms": 10.0}
 # Those are for a run of up to so many steps. A longer one's fall with the root of its length, to this share.
 _EMBEDDING_STEPS, _LEAST_EMBEDDING_SHARE = 1000, 0.2
 # A separate head's, as a share of the embeddings' over the root of the width, by which T5 divides a tied head's logits.
-HEAD_RATE = 0.5
+_HEAD_RATES = {"adamw_rms": 1.0}
+_USUAL_HEAD_RATE = 0.5
+# What else differs with those initial values.
+TUNED_SETTINGS: dict[str, dict[str, Any]] = {"muon": {}, "adamw_rms": {"adam_beta1": 0.8}}
 # For the families whose tensors start at one size. Their rates are absolute, as AdamW's are.
 _EVEN_RECIPE: dict[str, Any] = {"weight_decay": 0.01, "warmup_steps": 0.05}
 _EVEN_CONTINUED_RATE = 2e-5
@@ -68,7 +71,7 @@ def with_recipe(flags: Mapping[str, Any], is_continued: bool, family: Family = T
     if scales_its_steps(optim, optim_args):
         settings = RECIPES[optim] | ({"learning_rate": CONTINUED_RATE} if is_continued else {})
         if flags.get("init") == "tuned" and is_uneven and optim in EMBEDDING_RATES:
-            settings["embedding_rate"] = EMBEDDING_RATES[optim]
+            settings |= {"embedding_rate": EMBEDDING_RATES[optim], **TUNED_SETTINGS[optim]}
     elif not is_uneven and (optim == "muon" or "optim" not in flags):
         settings = _EVEN_RECIPE | ({"learning_rate": _EVEN_CONTINUED_RATE} if is_continued else {})
     if optim == "muon" and family.muon_modules:
@@ -80,6 +83,11 @@ def embedding_rate(optim: str, steps: float) -> float:
     """A high rate teaches the embeddings soon, and its noise costs a long run more than that gains."""
     share = min(max((_EMBEDDING_STEPS / steps) ** 0.5, _LEAST_EMBEDDING_SHARE), 1.0)
     return round(EMBEDDING_RATES[optim] * share, 2)
+
+
+def head_rate(optim: str, width: int) -> float:
+    """A separate head's rate, as a share of the embeddings'."""
+    return _HEAD_RATES.get(optim, _USUAL_HEAD_RATE) * width**-0.5
 
 
 def rate_by_width(plan: Mapping[str, Any], family: Family, model: Any) -> float | None:

@@ -20,7 +20,7 @@ from .families import family_of
 from .objectives.base import Objective, ObjectiveCollator
 from .operations import COUNTED_TYPES, Operations, peak_of_run
 from .parallel_trainer import ParallelTrainer
-from .recipes import HEAD_RATE
+from .recipes import head_rate
 from .record import RunRecord
 from .report import Bars, LogLines, say
 from .tuned_init.t5 import has_t5_blocks
@@ -162,7 +162,7 @@ class PretrainingTrainer(ParallelTrainer):
             table, head = self.model.get_input_embeddings(), self.model.get_output_embeddings()
             _set_apart(optimizer, {table.weight}, partial(_at_absolute_rate, factor=factor))
             if has_t5_blocks(self.model) and head.weight is not table.weight:
-                factor *= HEAD_RATE * self.model.config.d_model**-0.5
+                factor *= head_rate(self.args.optim, self.model.config.d_model)
                 _set_apart(optimizer, {head.weight}, partial(_at_absolute_rate, factor=factor))
         return optimizer
 
