@@ -19,17 +19,17 @@ from common import ROOT, hardware
 from t5_step import MODELS
 
 
-def jobs(model: str, rows: int, folder: str) -> dict[str, tuple[int, list[str]]]:
+def jobs(model: str, rows: int, passes: int, folder: str) -> dict[str, tuple[int, list[str]]]:
     """By name, the second at which each must have ended, and its arguments to Python."""
     sizes = {name: value for name, value in MODELS[model].items() if name != "vocab_size"}
     sizes["num_decoder_layers"] = sizes["num_layers"]
     overrides = ",".join(f"{name}={value}" for name, value in sizes.items())
-    step = f"--model {model} --bf16 --batch_size {rows} --accumulation 4 --dropout 0 --optimizer adamw --rounds 2"
+    step = f"--model {model} --bf16 --batch_size {rows} --accumulation {passes} --dropout 0 --optimizer adamw"
     # The model's vocabulary is that of the tokenizer, which is trained here.
     run = (
         f"--config_overrides {overrides},vocab_size={MODELS[model]['vocab_size']} --max_seq_length 512 --max_steps 40"
     )
-    run += f" --per_device_train_batch_size {rows} --total_batch_size {4 * rows} --logging_steps 10 --save_strategy no"
+    run += f" --per_device_train_batch_size {rows} --total_batch_size {passes * rows} --logging_steps 10 --save_strategy no"
     return {
         "step": (280, ["benchmark/t5_step.py", *step.split()]),
         "pretrain": (
@@ -66,8 +66,11 @@ def main() -> None:
     args.results.mkdir(parents=True, exist_ok=True)
     print(hardware(), flush=True)
     outcomes = []
+    # Eager stock has to fit.
+    rows = 1 if args.rehearse else 64 if torch.cuda.get_device_properties(0).total_memory > 70e9 else 32
+    model, passes = ("tiny", 2) if args.rehearse else ("t5-v1.1-base", 128 // rows)
     with tempfile.TemporaryDirectory() as folder:
-        for name, (end, arguments) in jobs(*(("tiny", 1) if args.rehearse else ("t5-v1.1-base", 32)), folder).items():
+        for name, (end, arguments) in jobs(model, rows, passes, folder).items():
             outcomes.append(run(arguments, log := args.results / f"{name}.txt", start + end - time.monotonic()))
             print(f"{name} {outcomes[-1]} at {time.monotonic() - start:.0f} s: {log}", flush=True)
     raise SystemExit(set(outcomes) != {"passed"})
