@@ -169,7 +169,7 @@ class InitFlagTest(PretrainCase):
         plans = [read(f"{folder}/run_flags.json")["plan"] for folder in ("other", "out")]
         self.assertEqual([(plan["init"], plan["embedding_rate"]) for plan in plans], [("stock", None), ("tuned", 0.5)])
 
-    @parameterized.expand([(900, 5), (4000, 2.5), (10**6, 1)])
+    @parameterized.expand([(900, 5), (4000, 1.77), (10**6, 1)])
     def test_a_long_run_gets_a_lower_embedding_rate_and_keeps_it(self, steps, rate):
         self.train(max_steps=steps, kill_at=3)
         self.call(resume_from_checkpoint="out", max_steps=3)

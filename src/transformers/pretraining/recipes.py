@@ -17,7 +17,7 @@ RECIPES: dict[str, dict[str, Any]] = {
 CONTINUED_RATE = 0.001
 # With T5's tuned initial values, whose embeddings are of size 1.
 EMBEDDING_RATES = {"muon": 5.0, "adamw_rms": 10.0}
-# Those are for a run of up to so many steps. A longer one's fall with the root of its length, to this share.
+# Those are for a run of up to so many steps. A longer one's fall with its length, to this share.
 _EMBEDDING_STEPS, _LEAST_EMBEDDING_SHARE = 1000, 0.2
 # A separate head's, as a share of the embeddings' over the root of the width, by which T5 divides a tied head's logits.
 _HEAD_RATES = {"adamw_rms": 1.0}
@@ -81,7 +81,7 @@ def with_recipe(flags: Mapping[str, Any], is_continued: bool, family: Family = T
 
 def embedding_rate(optim: str, steps: float) -> float:
     """A high rate teaches the embeddings soon, and its noise costs a long run more than that gains."""
-    share = min(max((_EMBEDDING_STEPS / steps) ** 0.5, _LEAST_EMBEDDING_SHARE), 1.0)
+    share = min(max((_EMBEDDING_STEPS / steps) ** 0.75, _LEAST_EMBEDDING_SHARE), 1.0)
     return round(EMBEDDING_RATES[optim] * share, 2)
 
 
