@@ -23,7 +23,7 @@ _EMBEDDING_STEPS, _LEAST_EMBEDDING_SHARE = 1000, 0.2
 _HEAD_RATES = {"adamw_rms": 1.0}
 _USUAL_HEAD_RATE = 0.5
 # What else differs with those initial values.
-TUNED_SETTINGS: dict[str, dict[str, Any]] = {"muon": {}, "adamw_rms": {"adam_beta1": 0.8}}
+TUNED_SETTINGS: dict[str, dict[str, Any]] = {"muon": {}, "adamw_rms": {"adam_beta1": 0.8, "weight_decay": 0.01}}
 # For the families whose tensors start at one size. Their rates are absolute, as AdamW's are.
 _EVEN_RECIPE: dict[str, Any] = {"weight_decay": 0.01, "warmup_steps": 0.05}
 _EVEN_CONTINUED_RATE = 2e-5
