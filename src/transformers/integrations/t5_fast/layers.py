@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from ...activations import NewGELUActivation
-from .ops import TrainingOps, by_token
+from .ops import TrainingOps
 
 
 Ops = type[TrainingOps]
@@ -112,12 +112,9 @@ def _decoder_block(
     hidden = _self_attention(ops, block.layer[0], batch_size, inputs.flatten(0, 1), bias, key_mask)
     layer = block.layer[1]
     attention = layer.EncDecAttention
-    query = ops.linear(_norm(ops, layer.layer_norm, hidden), attention.q.weight)
-    states = query, *_project(ops, memory, attention.k, attention.v).chunk(2, dim=1)
-    shape = batch_size, -1, attention.n_heads, attention.key_value_proj_dim
-    query, key, value = (each.view(shape).transpose(1, 2) for each in states)
-    output = by_token(ops.attention(query, key, value, None, memory_mask, _attention_rate(attention)))
-    output = ops.linear(output, attention.o.weight)
+    (query,) = _project(ops, _norm(ops, layer.layer_norm, hidden), attention.q)
+    key, value = _project(ops, memory, attention.k, attention.v)
+    output = _attend(ops, attention, batch_size, (query, key, value), None, memory_mask)
     hidden = hidden + ops.dropout(output, _rate(layer.dropout))
     return hidden.view_as(inputs) + _feed_forward(ops, block.layer[2], hidden).view_as(inputs)
 
@@ -127,16 +124,28 @@ def _self_attention(
 ) -> torch.Tensor:
     attention = layer.SelfAttention
     states = _project(ops, _norm(ops, layer.layer_norm, hidden), attention.q, attention.k, attention.v)
-    states = states.view(batch_size, -1, 3, attention.n_heads, attention.key_value_proj_dim)
-    output = ops.linear(ops.self_attention(states, bias, key_mask, _attention_rate(attention)), attention.o.weight)
-    return hidden + ops.dropout(output, _rate(layer.dropout))
+    return hidden + ops.dropout(_attend(ops, attention, batch_size, states, bias, key_mask), _rate(layer.dropout))
+
+
+def _attend(
+    ops: Ops,
+    attention: Module,
+    batch_size: int,
+    states: tuple[torch.Tensor, ...],
+    bias: torch.Tensor | None,
+    key_mask: torch.Tensor | None,
+) -> torch.Tensor:
+    shape = (batch_size, -1, attention.n_heads, attention.key_value_proj_dim)
+    query, key, value = (tensor.view(shape).transpose(1, 2) for tensor in states)
+    output = ops.attention(query, key, value, bias, key_mask, attention.dropout if attention.training else 0.0)
+    return ops.linear(output.transpose(1, 2).reshape(-1, attention.inner_dim), attention.o.weight)
 
 
 def _feed_forward(ops: Ops, layer: Module, hidden: torch.Tensor) -> torch.Tensor:
     dense = layer.DenseReluDense
     normed, p = _norm(ops, layer.layer_norm, hidden), _rate(dense.dropout)
     if hasattr(dense, "wi_0"):
-        gate, inner = _project(ops, normed, dense.wi_0, dense.wi_1).chunk(2, dim=1)
+        gate, inner = _project(ops, normed, dense.wi_0, dense.wi_1)
         inner = ops.dropout(_activate(dense.act, gate) * inner, p)
     elif isinstance(dense.act, nn.ReLU):
         inner = ops.relu_dropout(ops.linear(normed, dense.wi.weight), p)
@@ -150,9 +159,11 @@ def _activate(activation: nn.Module, inputs: torch.Tensor) -> torch.Tensor:
     return F.gelu(inputs, approximate="tanh") if isinstance(activation, NewGELUActivation) else activation(inputs)
 
 
-def _project(ops: Ops, inputs: torch.Tensor, *linears: nn.Linear) -> torch.Tensor:
-    """Several projections of the same input side by side, from one product."""
-    return ops.linear(inputs, torch.cat([linear.weight for linear in linears]))
+def _project(ops: Ops, inputs: torch.Tensor, *linears: nn.Linear) -> tuple[torch.Tensor, ...]:
+    """Applies equally wide projections of the same input as one product."""
+    if len(linears) == 1:
+        return (ops.linear(inputs, linears[0].weight),)
+    return ops.linear(inputs, torch.cat([linear.weight for linear in linears])).chunk(len(linears), dim=1)
 
 
 def _norm(ops: Ops, norm: Module, hidden: torch.Tensor) -> torch.Tensor:
@@ -161,7 +172,3 @@ def _norm(ops: Ops, norm: Module, hidden: torch.Tensor) -> torch.Tensor:
 
 def _rate(dropout: nn.Dropout) -> float:
     return dropout.p if dropout.training else 0.0
-
-
-def _attention_rate(attention: Module) -> float:
-    return attention.dropout if attention.training else 0.0

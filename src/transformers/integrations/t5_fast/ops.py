@@ -40,16 +40,3 @@ class TrainingOps:
         # Without a mask, torch may choose its fastest kernels.
         mask = sum(terms[1:], terms[0]) if terms else None
         return F.scaled_dot_product_attention(query, key, value, attn_mask=mask, dropout_p=p, scale=1.0)
-
-    @classmethod
-    def self_attention(
-        cls, states: torch.Tensor, bias: torch.Tensor, key_mask: torch.Tensor | None, p: float
-    ) -> torch.Tensor:
-        """`attention` of the queries, keys and values in `states`, of shape `(batch, length, 3, heads, head_dim)`."""
-        query, key, value = (each.transpose(1, 2) for each in states.unbind(2))
-        return by_token(cls.attention(query, key, value, bias, key_mask, p))
-
-
-def by_token(heads: torch.Tensor) -> torch.Tensor:
-    """Turns the result of `attention` into hidden states."""
-    return heads.transpose(1, 2).reshape(-1, heads.shape[1] * heads.shape[3])

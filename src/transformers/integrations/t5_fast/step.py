@@ -14,7 +14,6 @@ from ...utils.cpu_memory import keep_freed_memory
 from .layers import Module, additive_mask, run_stack
 from .ops import TrainingOps
 from .ops_cpu import CpuTrainingOps
-from .ops_cuda import CudaTrainingOps, suits_kernels
 
 
 logger = logging.get_logger(__name__)
@@ -22,9 +21,9 @@ logger = logging.get_logger(__name__)
 # A tensor, or `None`, for the encoder and for the decoder.
 Pair = tuple[Any, Any]
 
+# `Trainer` passes the first, and neither changes what the model computes.
 # The chunked loss computes each logit twice, which on a CPU is not worth the memory of so few.
 _MOST_KEPT_LOGITS = 2**23
-# `Trainer` passes the first, and neither changes what the model computes.
 _NEUTRAL_ARGUMENTS = ("num_items_in_batch", "return_dict")
 _STANDARD_MODULES = ("torch.nn.modules.", "transformers.models.", "transformers.activations")
 _ROLES: dict[str, type] = {
@@ -158,9 +157,6 @@ def fast_training_loss(model: Module, ids: Pair, masks: Pair, labels: torch.Tens
     is_compiled = compile or torch.compiler.is_compiling()
     is_eager_cpu = weight.is_cpu and weight.dtype != torch.bfloat16 and not has_autocast and not is_compiled
     ops = CpuTrainingOps if is_eager_cpu else TrainingOps
-    dtype = torch.get_autocast_dtype(device_type) if has_autocast else weight.dtype
-    if compile and suits_kernels(weight.device, dtype, model.config.d_kv):
-        ops = CudaTrainingOps
     if weight.is_cpu and model.fast_training.keep_memory and not torch.compiler.is_compiling():
         keep_freed_memory()
 
@@ -178,7 +174,7 @@ def fast_training_loss(model: Module, ids: Pair, masks: Pair, labels: torch.Tens
     memory = run_stack(ops, model.encoder, inputs, mask, compile=compile)
     if has_autocast:
         # Every decoder block would otherwise cast it, and keep its own copy.
-        memory = memory.to(dtype)
+        memory = memory.to(torch.get_autocast_dtype(device_type))
     hidden = run_stack(ops, model.decoder, decoder_inputs, decoder_mask, memory, mask, compile=compile)
     if model.config.model_type != "mt5" and model.config.scale_decoder_outputs:
         hidden = hidden * model.model_dim**-0.5
