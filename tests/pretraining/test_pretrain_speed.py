@@ -46,9 +46,10 @@ class ChoiceTest(PretrainCase):
 
     @parameterized.expand(
         [
-            ({"per_device_train_batch_size": 16}, True, 0.04),
-            ({"per_device_train_batch_size": 1, "gradient_accumulation_steps": 16}, True, 0.04),
+            ({"per_device_train_batch_size": 24}, True, 0.04),
+            ({"per_device_train_batch_size": 1, "gradient_accumulation_steps": 24}, True, 0.04),
             ({"per_device_train_batch_size": 1}, False, 0.02),
+            ({"per_device_train_batch_size": 16}, False, 0.02),
             ({"per_device_train_batch_size": 1, "learning_rate": 0.03}, True, 0.03),
             ({"per_device_train_batch_size": 1, "optim": "muon"}, True, 0.04),
         ]
@@ -66,7 +67,7 @@ class ChoiceTest(PretrainCase):
         self.call(resume_from_checkpoint="out")
         self.assertEqual((self.watcher.group["betas"][0], self.watcher.args.adam_beta1), (momentum, momentum))
 
-    @parameterized.expand([(1, 16), (16, 1)])
+    @parameterized.expand([(1, 24), (24, 1)])
     def test_the_choice_holds_for_the_whole_run(self, rows, later_rows):
         flags = {**WIDE, "per_device_train_batch_size": rows}
         self.train(**flags, output_dir="whole")
@@ -74,7 +75,7 @@ class ChoiceTest(PretrainCase):
         self.train(**flags)
         self.assertEqual(weights("out"), weights("whole"))
         self.call(resume_from_checkpoint="out", max_steps=7, per_device_train_batch_size=later_rows)
-        self.assertEqual((self.steps, "use_muon" in self.watcher.group), ([7], rows == 16))
+        self.assertEqual((self.steps, "use_muon" in self.watcher.group), ([7], rows == 24))
 
     def test_ddp_searches_for_unused_weights_only_in_a_model_that_may_have_some(self):
         model = self.train(max_steps=1).model

@@ -17,7 +17,7 @@ from .tuned_init.t5 import has_t5_blocks
 
 
 # Muon needs fewer steps than `adamw_rms`, but not few enough to pay for more than this share of the model's work.
-_MOST_COST = 0.3
+_MOST_COST = 0.2
 # A flag that is meant for one optimizer leaves no choice.
 _DECISIVE = ("optim", "optim_args", "optim_target_modules", "learning_rate", "embedding_rate")
 
