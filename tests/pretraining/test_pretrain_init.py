@@ -1,5 +1,6 @@
 import json
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from parameterized import parameterized
@@ -174,6 +175,13 @@ class InitFlagTest(PretrainCase):
         self.train(max_steps=steps, kill_at=3)
         self.call(resume_from_checkpoint="out", max_steps=3)
         self.assertEqual(read("out/run_flags.json")["plan"]["embedding_rate"], rate)
+
+    @parameterized.expand([("muon", False), ("adamw_rms", False), ("adamw_torch", True)])
+    def test_only_an_unscaled_optimizer_is_blamed_for_an_ignored_input(self, optim, is_blamed):
+        self.enterContext(patch("transformers.pretraining.evaluation.MIN_CONTEXT_GAIN", 100))
+        with self.assertLogs("transformers.pretraining.evaluation", "WARNING") as logs:
+            self.train(max_steps=1, optim=optim)
+        self.assertEqual("--optim" in "".join(logs.output), is_blamed)
 
     def test_a_separate_heads_rate_survives_a_kill(self):
         flags = {"config_overrides": MODEL["config_overrides"] + ",tie_word_embeddings=false"}

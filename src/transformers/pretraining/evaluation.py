@@ -223,7 +223,8 @@ class DenoisingTrainer(Trainer):
     def _advice(self) -> str:
         groups = self.optimizer.param_groups if self.optimizer is not None else []
         is_t5 = hasattr(getattr(self.model, "config", None), "initializer_factor")
-        if not is_t5 or all(group.get("scale_parameter") for group in groups):
+        # The embeddings may have an absolute rate of their own.
+        if not is_t5 or not groups or any(group.get("scale_parameter") for group in groups):
             return "A new model needs hundreds or thousands of steps to start using its input: train it for longer."
         has_switch = self.args.optim in (OptimizerNames.ADAFACTOR, "muon")
         fix = "`--optim_args scale_parameter=True`" if has_switch else "`--optim adamw_rms` or `--adafactor`"
