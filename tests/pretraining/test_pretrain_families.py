@@ -85,7 +85,9 @@ class FamiliesTest(PretrainCase):
         losses = []
         for weight in (0.0, 1.0):
             overrides = f"{FAMILIES['switch']['config_overrides']},router_aux_loss_coef={weight}"
-            run = self.train("switch", config_overrides=overrides, max_steps=1, output_dir=f"out-{weight}")
+            run = self.train(
+                "switch", config_overrides=overrides, max_steps=1, optim="muon", output_dir=f"out-{weight}"
+            )
             losses.append(run.metrics["train_loss"])
         # A balanced router's loss is 1, in each stack.
         self.assertAlmostEqual(losses[1] - losses[0], 2, delta=0.7)

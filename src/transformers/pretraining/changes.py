@@ -132,6 +132,8 @@ class Amendment:
         began_with = self.objects.keys() | (earlier.objects.keys() & _MODELS)
         # The objective may have come from the model that the run began with.
         begun = {"objective": earlier.plan["objective"]} if earlier.plan["objective"] else {}
+        # The recipe follows the initial values, whose default may have been another.
+        begun["init"] = earlier.plan["init"]
         before = derive(begun | earlier.flags, earlier.objects, earlier.model_type)
         after = derive(begun | self.flags, began_with, earlier.model_type)
         kept = {name: value for name, value in earlier.plan.items() if before.get(name) == after.get(name)}

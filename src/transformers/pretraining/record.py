@@ -120,7 +120,8 @@ def _from_version_1(flags: Flags, folder: Path) -> RunRecord:
     command = normalize(flags)
     flags = without(command, PLACE)
     asked_for = Path(command.get("output_dir", DEFAULT_OUTPUT_DIR)).name
-    record = RunRecord(flags, derive(flags), command=command, asked_for=asked_for, history=[(0, flags)])
+    plan = derive({"init": BEFORE_THE_CHOICE["init"]} | flags)
+    record = RunRecord(flags, plan, command=command, asked_for=asked_for, history=[(0, flags)])
     record.plan |= BEFORE_THE_CHOICE
     record.overwrote = bool(command.get("overwrite_output_dir"))
     if flags.get("data_seed") == 0:
