@@ -66,6 +66,7 @@ class ChoiceTest(PretrainCase):
         self.train(per_device_train_batch_size=1, kill_at=4, **WIDE, **flags)
         self.call(resume_from_checkpoint="out")
         self.assertEqual((self.watcher.group["betas"][0], self.watcher.args.adam_beta1), (momentum, momentum))
+        self.assertEqual(self.watcher.group["weight_decay"], 0 if "init" in flags else 0.01)
 
     @parameterized.expand([(1, 24), (24, 1)])
     def test_the_choice_holds_for_the_whole_run(self, rows, later_rows):
