@@ -170,6 +170,12 @@ class InitFlagTest(PretrainCase):
         plans = [read(f"{folder}/run_flags.json")["plan"] for folder in ("other", "out")]
         self.assertEqual([(plan["init"], plan["embedding_rate"]) for plan in plans], [("stock", None), ("tuned", 0.5)])
 
+    @parameterized.expand(["muon", "adamw_rms"])
+    def test_a_class_without_tuned_values_is_trained_as_under_init_stock(self, optim):
+        self.train(model=OtherBlocks, optim=optim)
+        self.train(model=OtherBlocks, optim=optim, init="stock", output_dir="stock")
+        self.assertEqual(weights("out"), weights("stock"))
+
     @parameterized.expand([(900, 5), (4000, 1.77), (10**6, 1)])
     def test_a_long_run_gets_a_lower_embedding_rate_and_keeps_it(self, steps, rate):
         self.train(max_steps=steps, kill_at=3)

@@ -68,6 +68,13 @@ class ChoiceTest(PretrainCase):
         self.assertEqual((self.watcher.group["betas"][0], self.watcher.args.adam_beta1), (momentum, momentum))
         self.assertEqual(self.watcher.group["weight_decay"], 0 if "init" in flags else 0.01)
 
+    @parameterized.expand([({}, 0.8), ({"init": "stock"}, 0.9), ({"adam_beta1": 0.5}, 0.5)])
+    def test_so_have_the_embeddings_under_muon(self, flags, momentum):
+        self.train(optim="muon", kill_at=4, **flags)
+        self.call(resume_from_checkpoint="out")
+        groups = torch.load("out/checkpoint-6/optimizer.pt")["param_groups"]
+        self.assertEqual({group["betas"][0] for group in groups if not group["use_muon"]}, {momentum})
+
     @parameterized.expand([(1, 24), (24, 1)])
     def test_the_choice_holds_for_the_whole_run(self, rows, later_rows):
         flags = {**WIDE, "per_device_train_batch_size": rows}

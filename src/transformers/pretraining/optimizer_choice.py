@@ -10,7 +10,15 @@ from .flags import Flags, spell, without
 from .objectives.base import Objective
 from .operations import Operations
 from .plan import Plan
-from .recipes import RECIPES, TUNED_SETTINGS, embedding_rate, optimizer_settings, rate_by_width
+from .recipes import (
+    EMBEDDING_RATES,
+    RECIPES,
+    TUNED_SETTINGS,
+    embedding_rate,
+    optimizer_settings,
+    rate_by_width,
+    scales_its_steps,
+)
 from .record import RunRecord
 from .report import say
 from .tuned_init.t5 import has_t5_blocks
@@ -48,24 +56,25 @@ def _choose(record: RunRecord, plan: Plan, model: Any, objective: Objective) -> 
         say(f"Muon adds {cost:.0%} to the model's work, and is chosen over adamw_rms.")
         return {"halley": halley}
     say(f"With so few tokens a step, Muon would add {cost:.0%} to the model's work, so adamw_rms is chosen.")
-    tuned = TUNED_SETTINGS["adamw_rms"] if record.plan["init"] == "tuned" else {}
-    settings = {
-        name: flags.get(name, value) for name, value in {"weight_decay": 0.0, **RECIPES["adamw_rms"], **tuned}.items()
-    }
+    settings = without({"weight_decay": 0.0, **RECIPES["adamw_rms"]}, flags)
     return {"optim": "adamw_rms", "optim_args": None, "optim_target_modules": None, "halley": False, **settings}
 
 
-def _embedding_rate(planned: Flags, model: Any, steps: float) -> float | None:
-    """The recipe's is for embeddings that start as T5's do, at the size of its `initializer_factor`."""
-    is_tuned = planned["init"] == "tuned"
-    return embedding_rate(planned["optim"], steps) * model.config.initializer_factor if is_tuned else None
+def _by_initial_values(planned: Flags, model: Any, steps: float) -> Flags:
+    """What goes with T5's tuned values. A class with other layers did not get them, and has the recipe of T5's own."""
+    optim = planned["optim"]
+    if not has_t5_blocks(model) or planned["init"] != "tuned":
+        return {"embedding_rate": None} if planned.get("embedding_rate") else {}
+    if optim not in EMBEDDING_RATES or not scales_its_steps(optim, planned["optim_args"]):
+        return {}
+    return {"embedding_rate": embedding_rate(optim, steps) * model.config.initializer_factor, **TUNED_SETTINGS}
 
 
 def settle_optimizer(record: RunRecord, plan: Plan, model: Any, objective: Objective, steps: float) -> None:
     """Decides what the recipe left open for want of the model and the text. That is done once, and holds for all the run."""
     args, chosen = plan.training, {} if "halley" in record.plan else _choose(record, plan, model, objective)
-    if chosen and plan.run.embedding_rate and "embedding_rate" not in record.flags:
-        chosen["embedding_rate"] = _embedding_rate(record.plan | chosen, model, steps)
+    if chosen:
+        chosen |= without(_by_initial_values(record.plan | chosen, model, steps), record.flags)
     if rate := rate_by_width(record.plan, family_of(record.model_type), model):
         chosen["learning_rate"] = rate
     record.plan |= chosen

@@ -22,8 +22,8 @@ _EMBEDDING_STEPS, _LEAST_EMBEDDING_SHARE = 1000, 0.2
 # A separate head's, as a share of the embeddings' over the root of the width, by which T5 divides a tied head's logits.
 _HEAD_RATES = {"adamw_rms": 1.0}
 _USUAL_HEAD_RATE = 0.5
-# What else differs with those initial values.
-TUNED_SETTINGS: dict[str, dict[str, Any]] = {"muon": {}, "adamw_rms": {"adam_beta1": 0.8, "weight_decay": 0.01}}
+# What else those optimizers get with those initial values. Under Muon, Adam has the embeddings, norms and biases.
+TUNED_SETTINGS = {"adam_beta1": 0.8, "weight_decay": 0.01}
 # For the families whose tensors start at one size. Their rates are absolute, as AdamW's are.
 _EVEN_RECIPE: dict[str, Any] = {"weight_decay": 0.01, "warmup_steps": 0.05}
 _EVEN_CONTINUED_RATE = 2e-5
@@ -71,7 +71,7 @@ def with_recipe(flags: Mapping[str, Any], is_continued: bool, family: Family = T
     if scales_its_steps(optim, optim_args):
         settings = RECIPES[optim] | ({"learning_rate": CONTINUED_RATE} if is_continued else {})
         if flags.get("init") == "tuned" and is_uneven and optim in EMBEDDING_RATES:
-            settings |= {"embedding_rate": EMBEDDING_RATES[optim], **TUNED_SETTINGS[optim]}
+            settings["embedding_rate"] = EMBEDDING_RATES[optim]
     elif not is_uneven and (optim == "muon" or "optim" not in flags):
         settings = _EVEN_RECIPE | ({"learning_rate": _EVEN_CONTINUED_RATE} if is_continued else {})
     if optim == "muon" and family.muon_modules:
