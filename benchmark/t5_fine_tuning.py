@@ -64,6 +64,20 @@ def few_of_each(rows: Any, count: int, seed: int) -> Any:
     return rows.select(rows.to_pandas().groupby("intent").head(count).index)
 
 
+def load_questions(folder: Path) -> Any:
+    rows = load_dataset("csv", data_files={name: f"{folder}/{name}.csv" for name in ("train", "test")})
+    rows["train"], rows["held_out"] = rows["train"].train_test_split(0.1, seed=0).values()
+    return rows.map(lambda row: {"intent": row["category"].replace("_", " ")})
+
+
+def pretrain_on_questions(args: argparse.Namespace) -> None:
+    """Puts the training questions, without their intents, in the place of the novels."""
+    rows, args.novels, args.text = load_questions(args.banking77), args.output_dir, "questions"
+    args.output_dir.mkdir(parents=True, exist_ok=True)
+    for name, part in {"train": "train", "valid": "held_out"}.items():
+        rows[part].select_columns("text").to_parquet(args.output_dir / f"questions-{name}.parquet")
+
+
 def fine_tune(args: argparse.Namespace, start: Start, rate: float, seed: int) -> dict[str, float]:
     setting = f"{args.examples or 'all'}-{start.init or 'pretrained'}-{args.epochs}-{rate}-{seed}"
     folder = start.folder / f"banking77-{setting}"
@@ -71,11 +85,9 @@ def fine_tune(args: argparse.Namespace, start: Start, rate: float, seed: int) ->
         torch.set_num_threads(1)
         set_seed(seed)
         model, tokenizer = start.load(seed), AutoTokenizer.from_pretrained(start.folder)
-        rows = load_dataset("csv", data_files={name: f"{args.banking77}/{name}.csv" for name in ("train", "test")})
-        rows = rows.map(lambda row: {"intent": row["category"].replace("_", " ")})
+        rows = load_questions(args.banking77)
         rows = rows.map(lambda batch: tokenizer(batch["text"], text_target=batch["intent"]), batched=True)
-        parts = rows["train"].train_test_split(0.1, seed=0)
-        train = few_of_each(parts["train"], args.examples, seed) if args.examples else parts["train"]
+        train = few_of_each(rows["train"], args.examples, seed) if args.examples else rows["train"]
         settings = Seq2SeqTrainingArguments(
             str(folder),
             optim="adamw_rms",
@@ -93,20 +105,23 @@ def fine_tune(args: argparse.Namespace, start: Start, rate: float, seed: int) ->
         trainer = Seq2SeqTrainer(model, settings, DataCollatorForSeq2Seq(tokenizer, model=model), train)
         with contextlib.redirect_stdout(sys.stderr):
             trainer.train()
-            scored = {"held_out": parts["test"], "test": rows["test"]}
-            result.write_text(json.dumps({name: accuracy(trainer, tokenizer, each) for name, each in scored.items()}))
+            scores = {name: accuracy(trainer, tokenizer, rows[name]) for name in ("held_out", "test")}
+            result.write_text(json.dumps(scores))
     return json.loads(result.read_bytes())
 
 
 def main() -> None:
     parser = make_parser(__doc__, ["old:0:3", "old:550:3", "new:550:3", "old:3000:3"])
     parser.add_argument("banking77", type=Path, help="The folder of train.csv and test.csv.")
+    parser.add_argument("--on_questions", action="store_true", help="Pretrain on those of train.csv, not on novels.")
     parser.add_argument("--rates", type=float, nargs="+", default=[0.01, 0.03])
     parser.add_argument("--examples", type=int, help="To train on, of each intent. By default, all.")
     parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--seeds", type=int, default=3, help="Of fine-tuning. They take the pretrained ones in turn.")
     parser.add_argument("--jobs", type=int, default=2)
     args = parser.parse_args()
+    if args.on_questions:
+        pretrain_on_questions(args)
     contenders = [(name, int(steps), int(seeds)) for name, steps, seeds in (c.split(":") for c in args.contenders)]
     longest = max(contenders, key=lambda contender: contender[1])
     starts, seconds = {}, {}
