@@ -1,6 +1,5 @@
 """Tells the user what `Trainer` is about to train on."""
 
-import os
 from logging import INFO, WARNING
 from typing import TYPE_CHECKING
 
@@ -60,10 +59,3 @@ def log_training_device(args: "TrainingArguments", accelerator: "Accelerator", m
     )
     # The default verbosity hides `logger.info`, and this is no warning: hand the record straight to the handlers.
     logger.handle(logger.makeRecord(logger.name, INFO, __file__, 0, line, (), None))
-
-    launched = os.environ.get("WORLD_SIZE", "")
-    if launched.isdecimal() and int(launched) > args.world_size == 1 and args.device.type == "cpu":
-        logger.warning_once(
-            f"{launched} processes were launched, but each trains alone, on all of the data and into the same folder. "
-            "On a CPU they work together only with `use_cpu=True`."
-        )

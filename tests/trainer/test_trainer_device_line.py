@@ -47,17 +47,6 @@ class DeviceLineTest(TestCasePlus):
         self.assertIn("with 16 processes.", self.line_with(world_size=16))
         self.assertEqual(self.line_with(world_size=16, local_process_index=3), "")
 
-    def test_launched_processes_that_train_alone(self):
-        logging.warning_once.cache_clear()
-        trainer = tiny_trainer(self.get_auto_remove_tmp_dir(), use_cpu=True)
-        arguments = (trainer.args, trainer.accelerator, trainer.model)
-        with patch.dict("os.environ", WORLD_SIZE="4"):
-            with patch.object(TrainingArguments, "world_size", 4):
-                self.assertEqual(len(logged_by("transformers", lambda: log_training_device(*arguments))), 1)
-            _, (level, warning) = logged_by("transformers", lambda: log_training_device(*arguments))
-        self.assertEqual(level, "WARNING")
-        self.assertRegex(warning, "4 processes were launched, but each trains alone.*use_cpu=True")
-
     def test_data_parallel(self):
         with patch("torch.cuda.get_device_name", return_value="Some GPU"):
             line = self.line_with(device=torch.device("cuda:0"), n_gpu=4)
