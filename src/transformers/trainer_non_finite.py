@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from .trainer_callback import TrainerCallback, TrainerControl, TrainerState
+from .trainer_finite_checkpoints import weights_are_finite
 from .trainer_pt_utils import nested_gather
 from .trainer_utils import PREFIX_CHECKPOINT_DIR
 from .training_args import TrainingArguments
@@ -22,18 +23,6 @@ class NonFiniteLossError(FloatingPointError):
     # `utils/check_docstrings.py` needs a signature, which built-in exceptions lack.
     def __init__(self, *args: object) -> None:
         super().__init__(*args)
-
-
-def _weights_are_finite(model: torch.nn.Module, device: torch.device) -> torch.Tensor:
-    """Whether this process's share of the trained weights is finite, without waiting for the device."""
-    results = [torch.ones((), dtype=torch.bool, device=device)]
-    for weight in model.parameters():
-        if weight.requires_grad:
-            # ZeRO-3 keeps the shard in `ds_tensor`. FSDP2 and tensor parallelism use a `DTensor`.
-            shard = getattr(weight, "ds_tensor", weight).detach()
-            shard = shard.to_local() if hasattr(shard, "to_local") else shard
-            results.append(shard.isfinite().all().to(device))
-    return torch.stack(results).all()
 
 
 class NonFiniteLossCallback(TrainerCallback):
@@ -113,10 +102,10 @@ class NonFiniteLossCallback(TrainerCallback):
         self._saved_step = state.global_step
 
     def _check(self, args: TrainingArguments, state: TrainerState, model: torch.nn.Module | None = None) -> None:
-        weights_are_finite = torch.ones_like(self._first_bad_step)
+        is_finite = torch.ones_like(self._first_bad_step)
         if model is not None:
-            weights_are_finite *= _weights_are_finite(model, weights_are_finite.device)
-        mine = torch.stack([self._first_bad_step, weights_are_finite])
+            is_finite *= weights_are_finite(model, is_finite.device)
+        mine = torch.stack([self._first_bad_step, is_finite])
         first_bad_step, all_finite = nested_gather(mine, args.parallel_mode).view(-1, 2).amin(0).tolist()
 
         if first_bad_step != _NEVER and self._scales_loss:
