@@ -12,7 +12,7 @@ from parameterized import parameterized
 
 from transformers import TrainingArguments, is_torch_available
 from transformers.testing_utils import require_torch
-from transformers.trainer_resume.safe_saves import move_aside
+from transformers.trainer_resume.safe_saves import clear_aside, move_aside
 from transformers.trainer_utils import rotate_checkpoints
 
 
@@ -59,17 +59,33 @@ class SafeSavesTest(TornCheckpointCase):
         rotate_checkpoints(self.folder, save_total_limit=1)
         self.assertEqual(self.go_on().weights, self.expected)
 
-    def test_rotation_takes_torn_checkpoints_first(self):
+    def test_rotation_spares_the_last_whole_checkpoint(self):
         for name in ("checkpoint-2", "checkpoint-3"):
             (self.folder / name / "trainer_state.json").unlink()
         rotate_checkpoints(self.folder, save_total_limit=1)
         self.assertEqual(sorted(os.listdir(self.folder)), ["checkpoint-1", "checkpoint-3"])
+
+    @parameterized.expand([([2], [2, 3]), ([2, 3], [1, 2, 3])])
+    def test_rotation_takes_no_folder_before_its_turn(self, slimmed, kept):
+        for step in slimmed:
+            (self.folder / f"checkpoint-{step}/trainer_state.json").unlink()
+        rotate_checkpoints(self.folder, save_total_limit=2)
+        self.assertEqual(sorted(os.listdir(self.folder)), [f"checkpoint-{step}" for step in kept])
 
     def test_saving_a_step_again_keeps_other_files(self):
         (self.folder / "checkpoint-2" / "notes.txt").write_text("mine", encoding="utf-8")
         self.go_on(None, callbacks=[killed_saves_helper.SavesEpochsLastStepTwice()])
         self.assertEqual((self.folder / "checkpoint-2" / "notes.txt").read_text(encoding="utf-8"), "mine")
         self.assertEqual(sorted(os.listdir(self.folder)), [f"checkpoint-{step}" for step in (1, 2, 3, 4)])
+
+    def test_saving_a_step_again_keeps_other_files_in_its_folders(self):
+        (self.newest / "adapter").mkdir()
+        (self.newest / "adapter" / "notes.txt").touch()
+        move_aside(self.newest)
+        shutil.copytree(self.folder / "checkpoint-2", self.newest, dirs_exist_ok=True)
+        (self.newest / "adapter").mkdir()
+        clear_aside(self.newest, 1)
+        self.assertEqual(os.listdir(self.newest / "adapter"), ["notes.txt"])
 
     def test_another_process_does_not_write_into_the_save_that_is_moved_aside(self):
         trainer = tiny_trainer(self.folder)

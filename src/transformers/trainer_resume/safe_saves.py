@@ -10,6 +10,7 @@ import shutil
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 
 from ..utils import logging
@@ -64,11 +65,10 @@ def agree_on_checkpoint(choice: str) -> str:
     return min(names, key=lambda name: int(name.rpartition("-")[2]))
 
 
-def order_for_deletion(checkpoints: list[str]) -> tuple[list[str], set[str]]:
-    """`checkpoints`, which are oldest first, with the torn ones moved ahead; and the newest whole one, if any."""
-    usable = [path for path in checkpoints if not find_damage(path)]
-    whole = [path for path in usable if not find_gap(Path(path))] or usable
-    return sorted(checkpoints, key=usable.__contains__), set(whole[-1:])
+def find_last_whole(checkpoints: list[str]) -> str | None:
+    """The last of `checkpoints` that is undamaged and, if any is, finished."""
+    usable = [path for path in reversed(checkpoints) if not find_damage(path)]
+    return next(chain((path for path in usable if not find_gap(Path(path))), usable), None)
 
 
 def _unseal(checkpoint: Path, seals: Sequence[str]) -> None:
@@ -120,9 +120,10 @@ def clear_aside(checkpoint: str, world_size: int, seals: Sequence[str] = ()) -> 
             continue
         # Overwriting in place would have kept the files that only callbacks and subclasses know of.
         _unseal(aside, seals)
-        for entry in list(aside.iterdir()):
-            if original.is_dir() and not (original / entry.name).exists():
-                entry.rename(original / entry.name)
+        for entry in sorted(aside.rglob("*")):
+            target = original / entry.relative_to(aside)
+            if target.parent.is_dir() and not os.path.lexists(target):
+                entry.rename(target)
         shutil.rmtree(aside, ignore_errors=True)
 
 
