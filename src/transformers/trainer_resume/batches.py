@@ -1,8 +1,10 @@
 """The dataset that workers run for a stream. Each item is a whole batch, with the state after it."""
 
+import os
 from collections.abc import Iterable, Iterator
 from copy import copy
 from itertools import islice
+from multiprocessing.util import Finalize
 from typing import Any
 
 import torch
@@ -16,6 +18,11 @@ from .sources import Source
 
 
 __all__ = ["IndexedBatches", "Parcel", "StreamBatches"]
+
+
+def _exit_if_orphaned(parent: int) -> None:
+    if os.getppid() != parent:
+        os._exit(1)
 
 
 class _Rows:
@@ -56,6 +63,9 @@ class StreamBatches(Batches, IterableDataset):
         self.saved: tuple[dict[int, Any], int] = ({}, 0)
 
     def init_worker(self, worker: int) -> None:
+        # A state can be larger than a pipe holds, so after a kill the worker would wait for ever to send it. A queue does
+        # that waiting at priority -5.
+        Finalize(None, _exit_if_orphaned, (os.getppid(),), exitpriority=-4)
         with self.source.starting_worker(worker):
             super().init_worker(worker)
 
