@@ -22,6 +22,8 @@ FORK_RELEASE = 1
 # What the example needs beyond upstream's own requirements and the `requires` of the patches.
 REQUIRED_EXTRAS = ("torch", "sentencepiece")
 EXAMPLE_REQUIRES = ["datasets>=5.2"]
+# Upstream allows 1.1, which its own Trainer cannot run with. FSDP2 can save whole weights from 1.7.
+ACCELERATE = "accelerate>=1.7"
 DEVELOPMENT = [
     "build",
     "hypothesis",
@@ -52,7 +54,7 @@ def requirements() -> tuple[list[str], dict[str, list[str]]]:
     """Upstream's requirements with ours, and its extras with `fork-dev` and `fork-upstream`."""
     from packaging.requirements import Requirement
 
-    required = [*EXAMPLE_REQUIRES, *(name for patch in PATCHES for name in patch.requires)]
+    required = [*EXAMPLE_REQUIRES, ACCELERATE, *(name for patch in PATCHES for name in patch.requires)]
     extras: dict[str, list[str]] = {name: [] for name in UPSTREAM.metadata.get_all("Provides-Extra") or []}
     for line in UPSTREAM.requires or []:
         head, found, extra = line.rpartition("extra == ")

@@ -29,7 +29,7 @@ def hide_shared_embeddings(accelerator: Any, model: nn.Module) -> ExitStack:
     weight that is in two groups. While the model names none, they stay in the root's group with all that shares them.
     """
     hidden = ExitStack()
-    if accelerator.is_fsdp2 and _has_shared_embeddings(model):
+    if getattr(accelerator, "is_fsdp2", False) and _has_shared_embeddings(model):
         for name in _GETTERS - vars(model).keys():
             setattr(model, name, lambda: None)
             hidden.callback(delattr, model, name)

@@ -51,7 +51,7 @@ def _load(file: Path) -> Any:
 def _handles(trainer: Any) -> bool:
     """DeepSpeed, FSDP1 and XLA have files of their own, and of a model with adapters only those are saved."""
     is_other = trainer.is_deepspeed_enabled or trainer.is_fsdp_xla_enabled or hasattr(trainer.model, "peft_config")
-    return not is_other and (trainer.accelerator.is_fsdp2 or not trainer.is_fsdp_enabled)
+    return not is_other and (getattr(trainer.accelerator, "is_fsdp2", False) or not trainer.is_fsdp_enabled)
 
 
 def _fsdps_weights(checkpoint: str | Path) -> Path | None:
