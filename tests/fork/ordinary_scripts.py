@@ -176,6 +176,55 @@ class TrainsTwice(own_loader(before=lambda trainer: trainer.state.global_step or
         return super().train(resume_from_checkpoint)
 
 
+def in_rounds(kind=Trainer, anew=False, between=None):
+    """Trains three times: on one Trainer, or on a new one each round. A resume goes on with the last round."""
+
+    class Rounds(kind):
+        def train(self, resume_from_checkpoint=None):
+            for index in range(0 if resume_from_checkpoint else 2):
+                (kind(self.model, self.args, self.data_collator, self.train_dataset) if anew else super()).train()
+                if anew:
+                    set_seed(self.args.seed)  # As the last round's Trainer would, had it been made now.
+                if between:
+                    between(index)
+            return super().train(resume_from_checkpoint)
+
+    return Rounds
+
+
+class Drawn(Rows):
+    def __init__(self, draw):
+        super().__init__(SIZE)
+        self.draw = draw
+
+    def __getitem__(self, index):
+        return {"input_ids": [self.draw()]}
+
+
+class DrawsWithASeed:
+    """A collator that makes its generator when it first needs it, as the library's do."""
+
+    def __init__(self):
+        self.seed, self.generator = 3, None
+
+    def __call__(self, rows):
+        self.generator = self.generator or random.Random(self.seed + RANK)
+        return {"input_ids": torch.tensor([[self.generator.randrange(10**9)] for _ in rows])}
+
+
+class Finite(Endless):
+    def __iter__(self):
+        return islice(super().__iter__(), SIZE)
+
+
+def drawn_stream(draw):
+    return tabled(2, SIZE // 2).map(lambda row: {"input_ids": [draw()]})
+
+
+def drawing_collator(draw):
+    return lambda rows: {"input_ids": torch.tensor([[draw()] for _ in rows])}
+
+
 def script(dataset, trainer_class=Trainer, **more):
     return {"dataset": dataset, "trainer_class": trainer_class, **more}
 
@@ -196,8 +245,33 @@ def from_random():
     return random.randrange(10**9)
 
 
+def from_numpy():
+    return int(np.random.randint(10**9))
+
+
+def from_own():
+    generator = np.random.default_rng(RANK)
+    return lambda: int(generator.integers(10**9))
+
+
+ONE_WORKER = {"dataloader_num_workers": 1}
+# Each round must get new draws.
+ROUNDS = {
+    "rounds_of_rows": lambda _: script(Drawn(from_random), in_rounds()),
+    "rounds_of_rows_with_own_generator": lambda _: script(Drawn(from_own()), in_rounds(anew=True)),
+    "rounds_of_rows_in_a_worker": lambda _: script(Drawn(from_numpy), in_rounds(), **ONE_WORKER),
+    "rounds_seeded_by_the_script": lambda _: script(Drawn(from_torch), in_rounds(anew=True, between=set_seed)),
+    "rounds_of_a_collator": lambda _: script(Rows(SIZE), in_rounds(), collator=drawing_collator(from_numpy)),
+    "rounds_of_a_seeded_collator": lambda _: script(Rows(SIZE), in_rounds(anew=True), collator=DrawsWithASeed()),
+    "rounds_of_a_stream": lambda _: script(drawn_stream(from_random), in_rounds()),
+    "rounds_of_a_stream_with_own_generator": lambda _: script(drawn_stream(from_own()), in_rounds(anew=True)),
+    "rounds_of_a_stream_in_a_worker": lambda _: script(drawn_stream(from_random), in_rounds(), **ONE_WORKER),
+    "rounds_of_a_shared_iterable": lambda _: script(Finite(from_random), in_rounds(), **OWN_SHARE),
+    "rounds_of_an_iterable_in_a_worker": lambda _: script(Finite(from_random), in_rounds(in_workers(None, 1))),
+}
 # Each takes a dict that lasts from the fresh run to its resumes.
 SCRIPTS = {
+    **ROUNDS,
     "default": lambda _: script(Rows(SIZE)),
     "noisy_collator": lambda _: script(Rows(SIZE), collator=noisy_stack),
     "sampler_with_torch_generator": lambda _: script(

@@ -13,6 +13,7 @@ from transformers.testing_utils import slow
 ROOT = Path(__file__).parents[2]
 # They draw their rows or their noise at random, so they get other draws. See "Differences from stock" in the manual.
 OTHER_DRAWS = {
+    *ordinary_scripts.ROUNDS,
     "noisy_collator",
     "noisy_stream",
     "torch_seeded_per_rank",
@@ -54,6 +55,8 @@ def find_differences(name, stock, ours):
         is_exact = mine == ours[0]
         if different_rows(mine) < different_rows(theirs):
             yield f"run {index} repeats more rows than on stock"
+        if not is_exact and name in ordinary_scripts.ROUNDS:
+            yield f"run {index} is not exact"
         if not is_exact and theirs == stock[0]:
             yield f"run {index} is exact only on stock"
         if not is_exact and mine != theirs and name not in OTHER_DRAWS:

@@ -167,6 +167,20 @@ class NoiseResumeTest(TestCasePlus):
         runs = [train(self.get_auto_remove_tmp_dir(), Rows(), each, max_steps=4) for each in (stack, wasteful)]
         self.assertEqual(runs[0].weights, runs[1].weights)
 
+    def test_a_second_run_has_new_noise_and_resumes_exactly(self):
+        class TrainsTwice(Trainer):
+            def train(self, resume_from_checkpoint):
+                if resume_from_checkpoint is None:
+                    super().train()
+                return super().train(resume_from_checkpoint)
+
+        def make():
+            return {"dataset": Rows(6, noisy=True), "collator": OwnGenerators(), "trainer_class": TrainsTwice}
+
+        run = assert_resumes(self.get_auto_remove_tmp_dir(), make, max_steps=3)
+        _, *draws = zip(*(row for batch in run.batches for row in batch))
+        self.assertEqual([len(set(each)) for each in draws], [18] * 7)
+
     def test_finished_run_can_be_extended(self):
         folder, args = self.get_auto_remove_tmp_dir(), {"lr_scheduler_type": "constant", "save_strategy": "epoch"}
         unbroken = train(folder, **noisy_data(), max_steps=12, **args)

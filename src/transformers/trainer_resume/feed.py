@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from .batches import Parcel, StreamBatches
 from .indexed_feed import IndexedFeed
-from .randomness import Noise
+from .randomness import GLOBALS, Noise, Origin
 from .serialization import Channel, Frozen, Unsaveable, encode
 from .sources import Source
 
@@ -46,9 +46,11 @@ class Feed(IndexedFeed):
     def _rows(self) -> Any:
         return super()._rows().dataset if self._is_shared else super()._rows()
 
-    def _salts(self) -> list[Any]:
+    def _salts(self, origin: Origin) -> list[Any]:
+        if not self._is_shared:
+            return super()._salts(origin)
         # Processes that take turns at the same rows must draw alike, whatever their seeds.
-        return [None if self._is_shared else salt for salt in super()._salts()]
+        return [(origin.shifts or {}).get(name) for name in GLOBALS]
 
     def settings(self, is_dispatched: bool) -> dict[str, Any]:
         if self.source is None:

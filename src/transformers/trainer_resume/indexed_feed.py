@@ -19,6 +19,7 @@ from .randomness import (
     derive_seed,
     get_global_states,
     get_state,
+    moved_globals,
     set_global_states,
     set_state,
 )
@@ -78,7 +79,7 @@ class IndexedFeed:
     """
 
     def __init__(self, loader: DataLoader, seed: int, rank: int) -> None:
-        self._loader = loader
+        self._loader, self._seed = loader, seed
         self._noises = {"rows": Noise(self._rows(), seed), "collator": Noise(loader.collate_fn, seed)}
         self.keys = _Keys(loader.sampler if loader.batch_sampler is None else loader.batch_sampler)
         self._batches: Any = IndexedBatches(loader, self._noises["rows"], self._noises["collator"], rank)
@@ -136,6 +137,7 @@ class IndexedFeed:
                 "order": self._order_states(),
                 "worker_seeds": self._worker_seeds,
                 "generators": {name: [noise.initial, noise.states()] for name, noise in self._noises.items()},
+                "drawn": {name: sorted(noise.drawn or ()) for name, noise in self._noises.items()},
                 "origin": None if self._fresh else vars(self._noises["rows"].origin),
                 "next_batch": fingerprint(self._pending[0].batch) if self._pending else None,
             }
@@ -146,6 +148,7 @@ class IndexedFeed:
         for name, (initial, current) in state["generators"].items():
             self._noises[name].start_from(initial)
             self._noises[name].restore(current)
+            self._noises[name].drawn = set(state.get("drawn", {}).get(name, ()))
         if (origin := state.get("origin", {})) is not None:
             self._fresh = None
             for noise in self._noises.values():
@@ -157,11 +160,30 @@ class IndexedFeed:
         """Instead of restoring anything, takes the generators as they are, and repeats no earlier noise."""
         self._fresh = Origin(step, epoch)
 
-    def _salts(self) -> list[Any]:
+    def find_shifts(self) -> dict[str, int]:
+        """A hash of each source of a plain loader's noise that is not as the seed alone would have it."""
+        shifts = moved_globals(self._seed)
+        if self._loader.num_workers:
+            # Workers seed all their global generators from one of torch's.
+            own = self._loader.generator
+            shift = shifts.get("torch") if own is None else derive_seed(get_state(own))
+            shifts = {} if shift is None else {"workers": shift}
+        states = [state for noise in self._noises.values() for state in noise.collator_states()]
+        return shifts | ({"collators": derive_seed(states)} if states else {})
+
+    def shift(self, found: list[dict[str, int]]) -> None:
+        """Makes new noise follow from all that the processes have `found`, and leaves other noise for the next run."""
+        if self._fresh is not None:
+            names = {name for each in found for name in each}
+            self._fresh.shifts = {name: derive_seed([each.get(name) for each in found]) for name in sorted(names)}
+        for noise in self._noises.values():
+            noise.drawn = noise.drawn or set()
+
+    def _salts(self, origin: Origin) -> list[Any]:
         return [derive_seed(state) for state in get_global_states()]
 
     def _take_generators(self, origin: Origin) -> None:
-        origin.salts = self._salts()
+        origin.salts = self._salts(origin)
         for noise in self._noises.values():
             noise.origin = origin
             noise.search_again()
@@ -192,6 +214,8 @@ class IndexedFeed:
 
     def close(self) -> None:
         self._inner = None
+        for noise in self._noises.values():
+            noise.move_on()
 
     def _make_inner(self) -> DataLoader:
         options = {name: getattr(self._loader, name) for name in _LOADER_OPTIONS if hasattr(self._loader, name)}

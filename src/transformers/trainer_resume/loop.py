@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -28,6 +29,17 @@ def _seeks_itself(hook: Callable[..., Any]) -> bool:
     return {"_data_progress", "get_resumed_dataloader"}.isdisjoint(names)
 
 
+@contextmanager
+def closed_on_error(trainer: Any) -> Iterator[None]:
+    """A run that is interrupted, as in a notebook, lets go of its data like one that ends."""
+    try:
+        yield
+    except BaseException:
+        if trainer._data_progress is not None:
+            trainer._data_progress.close()
+        raise
+
+
 class LoopProgress(PositionRecorder):
     """
     The position of one call of [`Trainer.train`] in its data, which can start at that of a checkpoint.
@@ -43,7 +55,14 @@ class LoopProgress(PositionRecorder):
             The trainer's `get_resumed_dataloader`. A script that finds its place by itself keeps its own loader.
         track (`Callable`, *optional*):
             Makes the `Tracker`, from the loader and the data's seed.
+
+    Attributes:
+        follows_generators (`bool`):
+            Whether the noise depends on the state that the run finds the random generators in, as a plain loader's
+            does. Otherwise it depends on the data's seed alone.
     """
+
+    follows_generators = True
 
     def __init__(
         self,
@@ -153,6 +172,9 @@ class LoopProgress(PositionRecorder):
         return found, "the run's settings have changed" if changes else problem
 
     def begin_epoch(self, epoch: int) -> Any:
+        if self.follows_generators and not self._has_begun:
+            found = [self._tracker.find_shifts()]
+            self._tracker.shift(gather_object(found) if self.args.parallel_mode == ParallelMode.DISTRIBUTED else found)
         self._tracker.begin(epoch)
         loader = super().begin_epoch(epoch)
         saved = self._saved if self._saved is not None and self._saved.epoch == epoch else None

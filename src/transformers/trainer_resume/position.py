@@ -10,8 +10,8 @@ from ..trainer_callback import TrainerState
 from .serialization import Unsaveable, decode
 
 
-# Format 2 adds keys to `loader`, and reads format 1 as it is.
-FORMAT_VERSION = 2
+# Formats 2 and 3 add keys to `loader`, and read the earlier ones as they are.
+FORMAT_VERSION = 3
 DATA_STATE_NAME = "data_state"
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import pickle
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,7 +16,9 @@ from ..data.data_collator import DataCollatorForLanguageModeling
 from .adapters.generator_search import find_generators, follows_seed_convention
 
 
-_GLOBALS = (random, np.random, torch.default_generator)
+GLOBALS = {"random": random, "numpy": np.random, "torch": torch.default_generator}
+# Looking for draws costs more than seeding, which a stream does for each row. So in a long run it is done now and then.
+_ALWAYS_WATCHED, _WATCH_INTERVAL = 1000, 31
 
 
 def derive_seed(*key: object) -> int:
@@ -59,12 +62,20 @@ def _reseed(generator: Any, seed: int) -> None:
         generator.seed(seed)
 
 
+def _draw(generator: Any) -> None:
+    """Unlike a new seed, this keeps torch's `initial_seed`, from which accelerate's sampler takes its order."""
+    if isinstance(generator, torch.Generator):
+        torch.rand((), generator=generator, device=generator.device)
+    else:
+        generator.random()
+
+
 def get_global_states() -> list[Any]:
-    return [get_state(generator) for generator in _GLOBALS]
+    return [get_state(generator) for generator in GLOBALS.values()]
 
 
 def set_global_states(states: list[Any]) -> None:
-    for generator, state in zip(_GLOBALS, states):
+    for generator, state in zip(GLOBALS.values(), states):
         set_state(generator, state)
 
 
@@ -77,8 +88,19 @@ def seed_globals(seed: int) -> None:
 
 def seed_each_global(keys: list[Any]) -> None:
     """Seeds each global generator from its own key, and from no other's."""
-    for index, (generator, key) in enumerate(zip(_GLOBALS, keys)):
+    for index, (generator, key) in enumerate(zip(GLOBALS.values(), keys)):
         _reseed(generator, derive_seed(index, key))
+
+
+def moved_globals(seed: int) -> dict[str, int]:
+    """A hash of each global generator that is not as `set_seed(seed)` leaves it."""
+    now = [derive_seed(state) for state in get_global_states()]
+    with preserved_globals():
+        for generator in GLOBALS.values():
+            _reseed(generator, seed)
+        return {
+            name: mark for name, mark, usual in zip(GLOBALS, now, get_global_states()) if mark != derive_seed(usual)
+        }
 
 
 class PrivateGlobals:
@@ -105,11 +127,18 @@ class Origin:
         step (`int`): The global step, which is 0 unless a resume ignored the position.
         epoch (`int`): Its epoch.
         salts (`list`, *optional*): A hash of each global generator as the script left it. Format 1 has none.
+        shifts (`dict`, *optional*): What sets this run's noise apart from that of other runs with its seed, alike in all
+            processes. It may have a number for each global generator, for the `"workers"` and for the `"collators"`.
+            Formats 1 and 2 have none.
     """
 
     step: int = 0
     epoch: int = 0
     salts: list[Any] | None = None
+    shifts: dict[str, int] | None = None
+
+    def shifted(self, seed: int, name: str) -> int:
+        return derive_seed(seed, self.shifts[name]) if self.shifts and name in self.shifts else seed
 
 
 class Noise:
@@ -121,11 +150,17 @@ class Noise:
             The dataset or collator.
         seed (`int`):
             The run's seed.
+
+    Attributes:
+        drawn (`set[str]`, *optional*): The generators that have been drawn from in this process, if that is watched.
     """
 
     def __init__(self, owner: object, seed: int) -> None:
         self.owner, self._run_seed = owner, seed
         self.origin = Origin()
+        self.drawn: set[str] | None = None
+        self._as_seeded: dict[str, bytes] = {}
+        self._seedings = 0
         self._found: dict[str, Any] | None = None
         self._seeds = self._collator_seeds()
         self.start_from(self.states())
@@ -136,7 +171,8 @@ class Noise:
 
     @property
     def seed(self) -> int:
-        return derive_seed(self._run_seed, self.origin.step) if self.origin.step else self._run_seed
+        seed = derive_seed(self._run_seed, self.origin.step) if self.origin.step else self._run_seed
+        return self.origin.shifted(seed, "workers")
 
     def search_again(self) -> None:
         """Call it after code that may have replaced a generator."""
@@ -158,7 +194,15 @@ class Noise:
         self._salts = {path: derive_seed(state) for path, state in states.items()}
 
     def states(self) -> dict[str, Any]:
-        return {path: get_state(each) for path, each in self.found.items() if not follows_seed_convention(each)}
+        return {path: get_state(each) for path, each in self._owned().items()}
+
+    def _owned(self) -> dict[str, Any]:
+        return {path: each for path, each in self.found.items() if not follows_seed_convention(each)}
+
+    def collator_states(self) -> list[Any]:
+        """The states of the generators that collators have made from their `seed` so far."""
+        made = (self.found[path].generator for path in self._collator_seeds())
+        return [get_state(generator) for generator in made if generator is not None]
 
     def restore(self, states: dict[str, Any]) -> None:
         for path in states.keys() & self.found.keys():
@@ -166,13 +210,42 @@ class Noise:
 
     def reseed(self, *key: object) -> None:
         """Seeds every generator from `key`. Call it inside `borrowed`."""
+        self._note_draws()
         seed = derive_seed(self.seed, key)
         seed_globals(seed)
+        for name in GLOBALS.keys() & (self.origin.shifts or ()):
+            _reseed(GLOBALS[name], derive_seed(self.origin.shifted(seed, name), name))
         for path, each in self.found.items():
             if follows_seed_convention(each):
-                _reseed_collator(each, derive_seed(seed, self._seeds.get(path), path) % 2**32)
+                self._seed_collator(path, seed)
             else:
                 _reseed(each, derive_seed(seed, self._salts.get(path), path))
+        self._seedings += 1
+        is_due = self._seedings <= _ALWAYS_WATCHED or self._seedings % _WATCH_INTERVAL == 0
+        if is_due and torch.utils.data.get_worker_info() is None:
+            self._as_seeded = self._undrawn_states()
+
+    def _seed_collator(self, path: str, *key: object) -> None:
+        seed = self.origin.shifted(derive_seed(*key, self._seeds.get(path), path), "collators")
+        _reseed_collator(self.found[path], seed % 2**32)
+
+    def _undrawn_states(self) -> dict[str, bytes]:
+        if self.drawn is None:
+            return {}
+        generators = (GLOBALS | self._owned()).items()
+        return {name: pickle.dumps(get_state(each)) for name, each in generators if name not in self.drawn}
+
+    def _note_draws(self) -> None:
+        if self._as_seeded and self.drawn is not None:
+            self.drawn |= {name for name, _ in self._as_seeded.items() - self._undrawn_states().items()}
+            self._as_seeded = {}
+
+    def move_on(self) -> None:
+        """Advances the generators that were drawn from, as a plain loader would have, so that the next run differs."""
+        for name, generator in (GLOBALS | self._owned()).items():
+            if name in (self.drawn or ()):
+                _draw(generator)
+        self.drawn = None
 
     def begin_epoch(self, epoch: int) -> None:
         """Seeds the owned generators for an epoch. They may decide the order, so those that began alike stay alike."""
@@ -189,6 +262,7 @@ class Noise:
             with self.seeded_collators():
                 yield
         finally:
+            self._note_draws()
             self.restore(states)
 
     @contextmanager
@@ -197,7 +271,7 @@ class Noise:
         seeds = self._collator_seeds()
         try:
             for path in seeds if key else ():
-                _reseed_collator(self.found[path], derive_seed(self.seed, key, self._seeds.get(path), path) % 2**32)
+                self._seed_collator(path, self.seed, key)
             yield
         finally:
             for path, seed in seeds.items():

@@ -114,3 +114,4 @@ class Source:
         """Moves on the global generators that the dataset drew from, so that a second run gets other rows."""
         found = zip(self._opened_with, self._globals.states, get_global_states())
         set_global_states([outer if repr(last) == repr(first) else last for first, last, outer in found])
+        self._opened_with = self._globals.states

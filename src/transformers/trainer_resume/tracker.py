@@ -58,6 +58,13 @@ class Tracker:
         """What must stay the same for a saved state to fit, besides the run's arguments."""
         return {}
 
+    def find_shifts(self) -> dict[str, int]:
+        """How earlier runs or the script have moved this process's random generators away from the data's seed."""
+        return {}
+
+    def shift(self, found: list[dict[str, int]]) -> None:
+        """Called before the first epoch, with each process's `find_shifts`."""
+
     def begin(self, epoch: int) -> None:
         """Prepares for the first batch of `epoch`."""
 
@@ -109,4 +116,4 @@ class Tracker:
         return {}
 
     def close(self) -> None:
-        """Lets persistent workers go."""
+        """Lets persistent workers go, and leaves the generators ready for another run. It may be called twice."""

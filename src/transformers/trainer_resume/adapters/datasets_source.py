@@ -92,8 +92,12 @@ class WrapperSource(Source):
 
     def open(self, epoch: int, worker: int, state: Any = None) -> Iterator[Any]:
         self._swap(to_copies=False)
+        initial = {id(self.noise.found.get(path)): each for path, each in self.noise.initial.items()}
         for noise in self._noises.values():
             noise.origin = self.noise.origin
+            if noise.origin.shifts is not None:
+                # The checkpoint knows how these generators began the run, which may have been after an earlier one.
+                noise.start_from({path: initial.get(id(each)) for path, each in noise.found.items()})
         self._swaps = {
             name: (noise.owner, _steps().resumable_copy(noise.owner, noise, epoch, None))
             for name, noise in self._noises.items()

@@ -53,6 +53,13 @@ class FeedTracker(Tracker):
     def settings(self) -> dict[str, Any]:
         return {} if self.feed is None else self.feed.settings(self.is_dispatched)
 
+    def find_shifts(self) -> dict[str, int]:
+        return {} if self.feed is None else self.feed.find_shifts()
+
+    def shift(self, found: list[dict[str, int]]) -> None:
+        if self.feed is not None:
+            self.feed.shift(found)
+
     def begin(self, epoch: int) -> None:
         if self.feed is not None:
             self.feed.begin(epoch)
