@@ -10,7 +10,6 @@ import shutil
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from itertools import chain
 from pathlib import Path
 
 from ..utils import logging
@@ -65,10 +64,11 @@ def agree_on_checkpoint(choice: str) -> str:
     return min(names, key=lambda name: int(name.rpartition("-")[2]))
 
 
-def find_last_whole(checkpoints: list[str]) -> str | None:
-    """The last of `checkpoints` that is undamaged and, if any is, finished."""
-    usable = [path for path in reversed(checkpoints) if not find_damage(path)]
-    return next(chain((path for path in usable if not find_gap(Path(path))), usable), None)
+def order_for_deletion(checkpoints: list[str]) -> tuple[list[str], set[str]]:
+    """`checkpoints` as they are, since one that looks torn may be the user's own; and the last whole one, if any."""
+    usable = [path for path in checkpoints if not find_damage(path)]
+    whole = [path for path in usable if not find_gap(Path(path))] or usable
+    return checkpoints, set(whole[-1:])
 
 
 def _unseal(checkpoint: Path, seals: Sequence[str]) -> None:
