@@ -6,7 +6,7 @@ import unittest
 from tests.trainer.ranks_helper import on_ranks
 from transformers import is_torch_available
 from transformers.testing_utils import TestCasePlus, require_torch
-from transformers.utils import is_datasets_available
+from transformers.utils import is_accelerate_available, is_datasets_available
 
 
 if is_torch_available() and is_datasets_available():
@@ -60,6 +60,8 @@ def cases():
 def run_in_each_process(folder):
     report = {}
     for name, (make, args) in cases().items():
+        if name == "batch_rebalance" and not is_accelerate_available("1.14.0"):
+            continue  # It refuses this sampler, also on stock.
         data = lambda: {"dataset": make(), "collator": noisy_stack}  # noqa: B023, E731
         report[name] = assert_resumes(f"{folder}/{name}", data, [1, 3, 4, 6], max_steps=9, **args).batches
     same_rows = [{"input_ids": [0]}] * 12

@@ -3,13 +3,16 @@ import torch
 from tests.trainer import fsdp_helper
 from tests.trainer.ranks_helper import on_ranks
 from transformers.testing_utils import TestCasePlus, require_torch
+from transformers.utils import is_accelerate_available
 
 
 def train_and_evaluate_each(folder, layout):
+    # Earlier releases shard no model without its optimizer.
+    eval_layout = layout if is_accelerate_available("1.16.0") else None
     return {
         kind: (
             fsdp_helper.train(f"{folder}/{kind}", kind, layout, args={"save_strategy": "no"}),
-            fsdp_helper.make_trainer(folder, kind, layout).predict(fsdp_helper.ROWS).predictions[0],
+            fsdp_helper.make_trainer(folder, kind, eval_layout).predict(fsdp_helper.ROWS).predictions[0],
         )
         for kind in fsdp_helper.CONFIGS
     }
