@@ -208,7 +208,7 @@ class DrawsWithASeed:
         self.seed, self.generator = 3, None
 
     def __call__(self, rows):
-        self.generator = self.generator or random.Random(self.seed + RANK)
+        self.generator = self.generator or random.Random(self.seed)
         return {"input_ids": torch.tensor([[self.generator.randrange(10**9)] for _ in rows])}
 
 

@@ -12,7 +12,7 @@ from parameterized import parameterized
 
 from transformers import TrainingArguments, is_torch_available
 from transformers.testing_utils import require_torch
-from transformers.trainer_resume.safe_saves import clear_aside, move_aside
+from transformers.trainer_resume.safe_saves import clear_aside, find_gap, move_aside
 from transformers.trainer_utils import rotate_checkpoints
 
 
@@ -86,6 +86,26 @@ class SafeSavesTest(TornCheckpointCase):
         (self.newest / "adapter").mkdir()
         clear_aside(self.newest, 1)
         self.assertEqual(os.listdir(self.newest / "adapter"), ["notes.txt"])
+
+    def test_a_file_that_another_process_has_just_begun_does_not_undo_the_save(self):
+        state = (self.newest / "rng_state.pth").read_bytes()
+        for rank in range(2):
+            (self.newest / f"rng_state_{rank}.pth").write_bytes(state)
+        move_aside(self.newest)
+        shutil.copytree(self.folder / "checkpoint-2", self.newest, dirs_exist_ok=True)
+        (self.newest / "rng_state_0.pth").write_bytes(state)
+        late, expected = self.newest / "rng_state_1.pth", (self.newest / "model.safetensors").read_bytes()
+
+        def begin_file(checkpoint):
+            late.touch()
+            return find_gap(checkpoint)
+
+        with (
+            patch("transformers.trainer_resume.safe_saves.find_gap", begin_file),
+            patch("time.sleep", lambda _: late.write_bytes(state)),
+        ):
+            clear_aside(self.newest, 2)
+        self.assertEqual((self.newest / "model.safetensors").read_bytes(), expected)
 
     def test_another_process_does_not_write_into_the_save_that_is_moved_aside(self):
         trainer = tiny_trainer(self.folder)

@@ -128,4 +128,5 @@ def clear_aside(checkpoint: str, world_size: int, seals: Sequence[str] = ()) -> 
 
 
 def _is_awaiting_others(checkpoint: Path) -> bool:
-    return "rng_state" in f"{find_damage(checkpoint)} {find_gap(checkpoint)}"
+    # In this order, a file that another process begins in between is either missing or cut short.
+    return "rng_state" in f"{find_gap(checkpoint)} {find_damage(checkpoint)}"
