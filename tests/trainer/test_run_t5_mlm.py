@@ -43,7 +43,10 @@ def write_text(path, lines, seed=0):
     rng = random.Random(seed)
     words = [first + second for first in ("ka", "lo", "mi", "nu") for second in ("ter", "san", "dor", "vik")]
     path.parent.mkdir(exist_ok=True)
-    path.write_text("".join(" ".join([rng.choice(words)] * 70) + ".\n" for _ in range(lines)), encoding="utf-8")
+    # Files of two seeds share no line.
+    path.write_text(
+        "".join(" ".join([rng.choice(words)] * (70 + seed)) + ".\n" for _ in range(lines)), encoding="utf-8"
+    )
 
 
 def read(path):
@@ -111,7 +114,7 @@ class RunT5MLMTest(TestCasePlus):
     def test_the_flax_command_line_means_the_same(self):
         T5Config(d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2).save_pretrained("model")
         ByT5Tokenizer().save_pretrained("model")
-        write_text(self.folder / "data/train.txt", 13)
+        write_text(self.folder / "data/train.txt", 15)
         write_text(self.folder / "data/test.txt", 2, seed=1)
         flags = (
             f"{FLAX_FLAGS} --config_name=model --tokenizer_name=model --output_dir=model --dataset_name=data --use_cpu"

@@ -112,7 +112,9 @@ class PackOnDiskTest(PackingTestCase):
 
     def test_limit_is_reached_when_the_first_documents_are_the_longest(self):
         packed = self.pack(
-            ["the " * 9000] + ["a"] * 9000, max_train_samples=600, validation_file=self.write("b.txt", WORDS * 9)
+            ["the " * 9000] + ["a"] * 9000,
+            max_train_samples=600,
+            validation_file=self.write("b.txt", " ".join(WORDS * 9)),
         )
         self.assertEqual(len(packed.train), 600)
 
@@ -190,7 +192,9 @@ class PackStreamTest(PackingTestCase):
         self.assertCountEqual(rows_of(packed.train), first)
 
     def test_one_word_a_line_still_fills_long_sequences(self):
-        packed = self.pack(WORDS * 1000, length=2500, streaming=True, validation_file=self.write("b.txt", WORDS * 99))
+        packed = self.pack(
+            WORDS * 1000, length=2500, streaming=True, validation_file=self.write("b.txt", " ".join(WORDS * 199))
+        )
         self.assertGreaterEqual(len(rows_of(packed.train)), 10)
 
     def test_dataset_name(self):

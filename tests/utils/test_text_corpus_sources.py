@@ -45,9 +45,10 @@ class HoldOutTest(CorpusTestCase):
         corpus = self.load(train_file=[self.write(f"{name}.txt", name) for name in "abc"])
         self.assertEqual((len(corpus.train), len(corpus.validation)), (2, 1))
 
-    def test_one_repeated_document_is_warned_of(self):
-        with self.assertLogs("transformers.data.corpus.splits", "WARNING"):
-            self.assertEqual(len(self.load(train_file=self.write("a.txt", ["same"] * 100)).validation), 5)
+    def test_one_repeated_document_is_refused(self):
+        self.assertRaisesRegex(
+            ValueError, "--validation_file", self.load, train_file=self.write("a.txt", ["same"] * 100)
+        )
 
     def test_head(self):
         corpus = self.load(train_file=self.write("a.txt", DOCUMENTS), hold_out="head")
@@ -136,7 +137,7 @@ class SourcesTest(CorpusTestCase):
     @parameterized.expand(MODES)
     def test_a_datasets_id_is_not_taken_for_its_nested_text(self, _, streaming):
         rows = datasets.Dataset.from_list([{"id": "d0", "doc": {"text": text}} for text in ("One", None, "Two")])
-        given = {"train_dataset": rows, "eval_dataset": rows}
+        given = {"train_dataset": rows, "eval_dataset": rows, "keep_repeats": True}
         with self.assertRaisesRegex(ValueError, "'id'.*'doc.text'"):
             load_text_corpus(CorpusArguments(streaming=streaming), **given)
         args = CorpusArguments(text_column_name="doc.text", streaming=streaming, has_dataset=True)

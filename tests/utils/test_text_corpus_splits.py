@@ -1,5 +1,6 @@
 import json
 import os
+from unittest.mock import patch
 
 import datasets
 from parameterized import parameterized
@@ -66,6 +67,23 @@ class CorpusSplitsTest(CorpusTestCase):
         self.write("train.txt", ["a", "b"])
         corpus = self.load(train_file=self.folder, validation_file=self.write("valid.txt", "c"))
         self.assertEqual((texts_of(corpus.train), texts_of(corpus.validation)), (["a", "b"], ["c"]))
+
+    @parameterized.expand(MODES)
+    def test_documents_that_the_validation_files_have_too_are_not_trained_on(self, _, streaming):
+        train = [self.write("a.txt", DOCUMENTS[:500]), self.write("b.txt", DOCUMENTS[500:] + DOCUMENTS[:3])]
+        validation = [self.write("c.txt", DOCUMENTS[:20]), self.write("d.txt", [f" {DOCUMENTS[-1]} ", "Other."])]
+        corpus = self.load(train_file=train, validation_file=validation, streaming=streaming)
+        self.assertEqual(texts_of(corpus.train), DOCUMENTS[20:-1])
+        self.assertEqual(texts_of(corpus.sources("train")[1].texts), DOCUMENTS[500:-1])
+        self.assertEqual(texts_of(corpus.validation), [*DOCUMENTS[:20], DOCUMENTS[-1], "Other."])
+
+    def test_of_long_streamed_validation_data_only_the_start_is_read_and_scored(self):
+        validation = [self.write("b.txt", DOCUMENTS[:500]), self.write("c.txt", ["Other."])]
+        with patch("transformers.data.corpus.overlap._SCORED_FILE_CHARACTERS", len("".join(DOCUMENTS[:10]))):
+            corpus = self.load(train_file=self.write("a.txt", DOCUMENTS), validation_file=validation, streaming=True)
+        self.assertEqual(
+            (texts_of(corpus.validation), texts_of(corpus.train)), ([*DOCUMENTS[:10], "Other."], DOCUMENTS[10:])
+        )
 
     @parameterized.expand(MODES)
     def test_dataset_name_takes_a_folder(self, _, streaming):

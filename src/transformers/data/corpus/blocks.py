@@ -8,6 +8,7 @@ from itertools import chain
 from typing import IO, Any
 
 from .csv_reader import CsvLayout
+from .document_set import DocumentSet
 from .documents import MAX_DOCUMENT_CHARACTERS, MAX_FILE_DOCUMENT_CHARACTERS, cut_document, to_documents
 from .fields import SAMPLED_RECORDS, choose_field, choose_text_column, field_values
 from .json_reader import JsonLayout
@@ -28,7 +29,7 @@ _JSON_RECORD = re.compile(r'\s*\[?\s*\{\s*"[^"]+"\s*:')
 class Block:
     """
     A whole file, or its `span` of bytes (text, JSON Lines), row groups (Parquet) or rows (Arrow). It takes about `size`
-    bytes on disk.
+    bytes on disk. Each set of `unwanted` documents comes with the reason for leaving them out.
     """
 
     file: CorpusFile
@@ -36,6 +37,7 @@ class Block:
     layout: JsonLayout | CsvLayout | None = None
     column: str | None = None
     size: float = 0
+    unwanted: tuple[tuple[DocumentSet, str], ...] = ()
 
     @property
     def field(self) -> str:
@@ -49,6 +51,9 @@ class Block:
     def documents(self, reading: Reading | None = None) -> Iterator[str]:
         reading = reading or Reading()
         for document in self._documents(reading):
+            if why := next((why for documents, why in self.unwanted if document in documents), None):
+                reading.skipped[f"document(s) {why}"] += 1
+                continue
             if "\0" in document or "\ufffd" in document:
                 reading.skipped[NOT_TEXT] += document.count("\0") + document.count("\ufffd")
             yield document

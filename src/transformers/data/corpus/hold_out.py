@@ -66,7 +66,7 @@ class HoldOut:
             _rows_on_side,
             fn_kwargs={"rule": self, "held_out": held_out},
             batched=True,
-            batch_size=_batch_size(texts),
+            batch_size=rows_in_a_batch(texts),
             features=text_features(),
             load_from_cache_file=uses_cache,
             desc="Holding out validation text",
@@ -74,12 +74,12 @@ class HoldOut:
         return side.with_format(None)
 
 
-def _batch_size(texts: Any) -> int:
+def rows_in_a_batch(texts: Any) -> int:
     return int(2**20 * len(texts.data) / max(texts.data.nbytes, 1)) + 1
 
 
 def _parts(texts: Any) -> Any:
-    return texts.with_format("arrow").iter(_batch_size(texts))
+    return texts.with_format("arrow").iter(rows_in_a_batch(texts))
 
 
 def _count(documents: int, percentage: float) -> int:

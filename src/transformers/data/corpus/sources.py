@@ -92,6 +92,11 @@ def is_stream(split: Split) -> bool:
     return isinstance(split, datasets.IterableDataset)
 
 
+def is_empty(split: Split) -> bool:
+    # Iterating moves a stream's `state_dict()`, so look at a copy.
+    return not list(split.take(1)) if is_stream(split) else len(split) == 0
+
+
 def text_features() -> "datasets.Features":
     return datasets.Features({"text": datasets.Value("string")})
 
@@ -158,7 +163,9 @@ def load_sources(files: dict[str, list[CorpusFile]], args: CorpusArguments, cach
     sources = []
     for name, blocks in plans.items():
         _warn_of_code_in_lines(name, blocks)
-        texts = _stream(name, blocks) if args.streaming else _table(name, files[name], blocks, args, cache_dir)
+        texts = (
+            stream_of_blocks(name, blocks) if args.streaming else _table(name, files[name], blocks, args, cache_dir)
+        )
         fields = " and ".join(dict.fromkeys(block.field for block in blocks))
         sources.append(Source(name, texts, blocks, field=fields or "nothing"))
     return sources
@@ -168,8 +175,8 @@ def join_sources(sources: list[Source]) -> Split:
     """The documents of all, one source after the other."""
     if len(sources) == 1:
         return sources[0].texts
-    if is_stream(sources[0].texts):
-        return _stream("the corpus", [block for source in sources for block in source.blocks])
+    if is_stream(sources[0].texts) and all(source.blocks or is_empty(source.texts) for source in sources):
+        return stream_of_blocks("the corpus", [block for source in sources for block in source.blocks])
     return datasets.concatenate_datasets([source.texts for source in sources])
 
 
@@ -202,7 +209,7 @@ class Tally:
                 report_skipped(self.name if is_done else f"{self.name} so far", self.skipped)
 
 
-def _stream(name: str, blocks: list[Block]) -> "datasets.IterableDataset":
+def stream_of_blocks(name: str, blocks: list[Block]) -> "datasets.IterableDataset":
     # Each item of a list becomes a shard. There has to be one, so no blocks go as a tuple.
     arguments = {"blocks": blocks or (), "tally": Tally(name, len(blocks))}
     return datasets.IterableDataset.from_generator(block_rows, gen_kwargs=arguments)

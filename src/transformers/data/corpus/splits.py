@@ -1,7 +1,7 @@
 """Load a pretraining corpus as train, validation and test splits of plain documents."""
 
 import os
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 from ...utils import is_datasets_available, logging, requires_backends
@@ -11,7 +11,8 @@ from .files import Skip, is_saved_dataset, saved_splits
 from .hold_out import HoldOut, split_head
 from .loaded_datasets import TABLE_SHARDS, dataset_source
 from .reading import CorpusFile
-from .sources import Source, Split, find_sources, identify, is_stream, join_sources, load_sources
+from .sources import Source, Split, find_sources, identify, is_empty, is_stream, join_sources, load_sources
+from .text_corpus import Parts, TextCorpus, with_splits_apart
 
 
 if is_datasets_available():
@@ -21,53 +22,6 @@ logger = logging.get_logger(__name__)
 
 _VALIDATION_NAMES = ("validation", "valid", "dev")
 
-# A split's documents, and the sources that they are made of.
-_Parts = tuple[Split, list[Source]]
-
-
-@dataclass
-class TextCorpus:
-    """
-    Documents in a single column, `text`. Each split is a `datasets.Dataset`, or an `IterableDataset` when streamed.
-
-    Args:
-        train (`Dataset` or `IterableDataset`):
-            The documents to train on.
-        validation (`Dataset` or `IterableDataset`):
-            The documents to evaluate on.
-        test (`Dataset` or `IterableDataset`, *optional*):
-            The dataset's test split, if it has one.
-        name (`str`, *optional*, defaults to `"the corpus"`):
-            What to call the corpus in messages.
-        args ([`CorpusArguments`], *optional*, defaults to `<factory>`):
-            What it was loaded with, which says how its sources are mixed.
-        parts (`dict`, *optional*, defaults to `<factory>`):
-            What [`~TextCorpus.sources`] goes by.
-        held_out_percentage (`float`, *optional*, defaults to 0):
-            How much of the training files' text has been made `validation`.
-    """
-
-    train: Split
-    validation: Split
-    test: "Split | None" = None
-    name: str = "the corpus"
-    args: CorpusArguments = field(default_factory=CorpusArguments, repr=False)
-    parts: dict[str, _Parts] = field(default_factory=dict, repr=False)
-    held_out_percentage: float = 0
-
-    def sources(self, split: str) -> list[Source]:
-        """The sources of `split`, each with its `name` and its `texts`. A split that was replaced is one source."""
-        whole, sources = self.parts.get(split, (None, []))
-        if whole is getattr(self, split):
-            return sources
-        if split == "train" and self.args.is_mixture:
-            raise ValueError("A mixture is made from `sources('train')`, so change their `texts` and not `train`.")
-        return [Source(self.name, getattr(self, split))]
-
-    def summary(self) -> str:
-        """Each source's field, size and first words."""
-        return "\n".join(["The training text:", *(f"  {source.summary()}" for source in self.sources("train"))])
-
 
 def load_text_corpus(
     args: CorpusArguments,
@@ -76,13 +30,14 @@ def load_text_corpus(
     train_dataset: Any = None,
     eval_dataset: "Split | None" = None,
     skip: Skip | None = None,
+    keep_repeats: bool = False,
 ) -> TextCorpus:
     """
     Load the corpus that `args` names, or Python's own language reference if it names none.
 
     The same text gives the same documents however it was saved: they are stripped, null and blank ones are left out,
     and those over 65,536 characters are cut between words. If there is no validation data, a hash of each document's
-    text decides whether it is held out of training.
+    text decides whether it is held out of training. A document of the validation or the test split is never in `train`.
 
     Args:
         args ([`CorpusArguments`]):
@@ -97,6 +52,8 @@ def load_text_corpus(
             The text to evaluate on, if `args` names none.
         skip (`Callable[[str], bool]`, *optional*):
             Says of a file's or a folder's absolute path that it is no part of the corpus.
+        keep_repeats (`bool`, *optional*, defaults to `False`):
+            Whether `train` keeps the documents that the validation or the test data has too.
 
     Returns:
         [`TextCorpus`]: The splits.
@@ -130,7 +87,7 @@ def load_text_corpus(
         texts = demo.to_iterable_dataset(num_shards=TABLE_SHARDS) if args.streaming else demo
         sources["train"] = [Source(name, texts, field="paragraphs")]
 
-    empty = [source.name for source in sources["train"] if _is_empty(source.texts)]
+    empty = [source.name for source in sources["train"] if is_empty(source.texts)]
     if len(empty) == len(sources["train"]):
         raise ValueError(
             f"There is no text in {name}. Training and validation each need enough to fill one sequence: about as "
@@ -146,10 +103,11 @@ def load_text_corpus(
         if args.validation_split_percentage != DEFAULT_VALIDATION_PERCENTAGE:
             logger.warning(f"--validation_split_percentage is not used, since {name} comes with validation data.")
     else:
-        parts = _hold_out(sources.pop("train"), args, name)
+        parts = _hold_out(sources.pop("train"), args, name, keep_repeats)
     parts |= {split: (join_sources(each), each) for split, each in sources.items()}
     splits = {split: texts for split, (texts, _) in parts.items()}
-    return TextCorpus(splits["train"], splits["validation"], splits.get("test"), name, args, parts, held_out)
+    corpus = TextCorpus(splits["train"], splits["validation"], splits.get("test"), name, args, parts, held_out)
+    return with_splits_apart(corpus, keep_repeats)
 
 
 def _find_split_files(
@@ -170,9 +128,7 @@ def _find_split_files(
         rest = {
             name: [file for file in each if identify(file) not in held_out] for name, each in files["train"].items()
         }
-        if not any(rest.values()):
-            logger.warning("--validation_file covers all of --train_file, so evaluation will be on trained text.")
-        elif rest != files["train"]:
+        if any(rest.values()) and rest != files["train"]:
             logger.warning("--train_file takes in files that --validation_file names. They are left out of training.")
             files["train"] = rest
     _check_flags_apply([file for split in files.values() for each in split.values() for file in each], args, paths)
@@ -220,12 +176,7 @@ def _keep_splits(loaded: Any, args: CorpusArguments, source: str, with_validatio
     return splits
 
 
-def _is_empty(split: Split) -> bool:
-    # Iterating moves a stream's `state_dict()`, so look at a copy.
-    return not list(split.take(1)) if is_stream(split) else len(split) == 0
-
-
-def _hold_out(sources: list[Source], args: CorpusArguments, name: str) -> dict[str, _Parts]:
+def _hold_out(sources: list[Source], args: CorpusArguments, name: str, keep_repeats: bool) -> dict[str, Parts]:
     whole, percentage = join_sources(sources), args.validation_split_percentage
     if percentage == 0:
         raise ValueError(f"{name} has no validation data. Pass --validation_file, or a --validation_split_percentage.")
@@ -241,7 +192,8 @@ def _hold_out(sources: list[Source], args: CorpusArguments, name: str) -> dict[s
 
     sides = [rule.split(source.texts, args) for source in sources]
     if not is_stream(whole) and not all(sum(map(len, side)) for side in zip(*sides)):
-        logger.warning(f"{name} repeats the same few documents, so evaluation will be on trained text.")
+        if not keep_repeats:
+            raise ValueError(f"{name} only repeats one document, so none can be held out. Pass a --validation_file.")
         sides = [split_head(source.texts, percentage) for source in sources]
     train = [replace(source, texts=side[0], kept=1 - percentage / 100) for source, side in zip(sources, sides)]
     validation = [replace(source, texts=side[1], kept=percentage / 100) for source, side in zip(sources, sides)]
