@@ -17,7 +17,9 @@ class T5MLMExampleTests(TestCasePlus):
         ByT5Tokenizer().save_pretrained(self.folder)
         # Each line repeats one of 16 letters, so only the input tells what a span hides.
         letters = random.Random(0).choices("abcdefghijklmnop", k=200)
-        (self.folder / "text.txt").write_text("".join(f"{letter * 40}\n" for letter in letters))
+        (self.folder / "text.txt").write_text(
+            "".join(f"{letter * (40 + index)}\n" for index, letter in enumerate(letters))
+        )
 
     def run_t5_mlm(self, name, flags):
         script = str(self.examples_dir / "pytorch/language-modeling/run_t5_mlm.py")

@@ -84,6 +84,21 @@ def test_packing_loses_no_text_between_batches_and_lets_none_pass_for_a_sentinel
     assert [tokenizer.convert_ids_to_tokens(row) for row in rows] == expected
 
 
+@pytest.mark.parametrize("streaming", [False, True])
+def test_validation_texts_are_left_out_of_training(tmp_path, streaming):
+    (tmp_path / "train.txt").write_text("a\nb\nc\nb \n")
+    (tmp_path / "valid.txt").write_text("b\nd\n")
+    files = {"train_file": f"{tmp_path}/train.txt", "validation_file": f"{tmp_path}/valid.txt"}
+    args = example.DataTrainingArguments(**files, streaming=streaming)
+    texts = example.load_texts(
+        args, example.ModelArguments(model_type="t5", tokenizer_name="t5", cache_dir=f"{tmp_path}")
+    )
+    assert {split: [row["text"] for row in rows] for split, rows in texts.items()} == {
+        "train": ["a", "c"],
+        "validation": ["b", "d"],
+    }
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder, rng = tmp_path_factory.mktemp("standalone"), random.Random(0)

@@ -170,6 +170,9 @@ class SentinelTest(unittest.TestCase):
 
     def test_byt5(self):
         self.assertEqual(self.first_sentinels(ByT5Tokenizer()), [258, 257, 256])
+        labels = DataCollatorForT5MLM(ByT5Tokenizer(), return_tensors="np")([[100] * 1137])["labels"][0]
+        sentinels = {*labels.tolist()} - {100, 1}
+        self.assertEqual((len(sentinels), sentinels & {*range(3, 3 + 0xF5)}), (57, set()))
 
     def test_none_or_too_few(self):
         with self.assertRaisesRegex(ValueError, "no sentinel"):

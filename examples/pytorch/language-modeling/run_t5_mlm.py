@@ -65,6 +65,7 @@ ADAFACTOR_OPTIONS = ("scale_parameter", "clip_threshold", "decay_rate", "beta1")
 ADAM_OPTIONS = ("adam_beta1", "adam_beta2", "adam_epsilon")
 TORCH_ADAMW = ("adamw_torch", "adamw_torch_fused")
 SHUFFLE_BUFFER_SIZE = 10_000
+STREAMED_EVAL_TEXTS = 50_000
 STREAMED_EVAL_SAMPLES = 1024
 
 
@@ -142,13 +143,12 @@ class DataTrainingArguments:
 
 def find_sentinel_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
     """The ids that stand for the first masked span, the second and so on. They need not end the vocabulary."""
-    if isinstance(tokenizer, ByT5Tokenizer):
-        # ByT5's checkpoints reuse the last 100 bytes, and never saw the tokenizer's `<extra_id_n>`.
-        return list(range(258, 158, -1))
+    # ByT5's checkpoints count down from the last byte. Only the last eleven never occur in UTF-8.
+    first = list(range(258, 247, -1)) if isinstance(tokenizer, ByT5Tokenizer) else []
     vocab = tokenizer.get_vocab()
     # mT5 was trained on the first spelling, though its tokenizer may have both.
     spelling = "▁<extra_id_{}>" if "▁<extra_id_0>" in vocab else "<extra_id_{}>"
-    return [vocab[name] for name in takewhile(vocab.__contains__, map(spelling.format, count()))]
+    return first + [vocab[name] for name in takewhile(vocab.__contains__, map(spelling.format, count()))]
 
 
 def random_partition(total: int, parts: int, uniforms: np.ndarray) -> np.ndarray:
@@ -320,6 +320,10 @@ def is_in_split(example: dict[str, Any], percentage: int, held_out: bool) -> boo
     return (zlib.crc32((example["text"] or "").encode()) % 100 < percentage) == held_out
 
 
+def is_unscored(example: dict[str, Any], scored: set[str]) -> bool:
+    return (example["text"] or "").strip() not in scored
+
+
 def load_texts(args: DataTrainingArguments, model_args: ModelArguments) -> dict[str, Any]:
     """The `train` and `validation` splits, as far as there are any."""
     load = partial(
@@ -342,11 +346,20 @@ def load_texts(args: DataTrainingArguments, model_args: ModelArguments) -> dict[
         if args.streaming:
             # A stream has no known length, and its order depends on the workers, so each text decides for itself.
             texts["validation"] = rows.filter(partial(is_in_split, percentage=percentage, held_out=True))
-            texts["train"] = rows.filter(partial(is_in_split, percentage=percentage, held_out=False))
-        else:
-            cut = len(rows) * percentage // 100
-            texts = {"validation": rows.select(range(cut)), "train": rows.select(range(cut, len(rows)))}
-    return texts
+            return texts | {"train": rows.filter(partial(is_in_split, percentage=percentage, held_out=False))}
+        cut = len(rows) * percentage // 100
+        texts = {"validation": rows.select(range(cut)), "train": rows.select(range(cut, len(rows)))}
+    return without_repeats(texts, args.streaming) if len(texts) == 2 else texts
+
+
+def without_repeats(texts: dict[str, Any], is_streamed: bool) -> dict[str, Any]:
+    """Leaves the validation texts out of training, so that the score is not of text that was trained on."""
+    validation = texts["validation"].take(STREAMED_EVAL_TEXTS) if is_streamed else texts["validation"]
+    scored = {(row["text"] or "").strip() for row in validation} - {""}
+    train = texts["train"].filter(partial(is_unscored, scored=scored))
+    if not is_streamed and (count := len(texts["train"]) - len(train)):
+        logger.warning(f"{count} training texts are left out, because the validation data has them too.")
+    return {"train": train, "validation": validation}
 
 
 def make_dataset(

@@ -8,29 +8,24 @@ from typing import Any
 import numpy as np
 
 from ...tokenization_utils_base import PreTrainedTokenizerBase
-from ...utils import logging
 from ..data_collator import DataCollatorMixin
 from .seeded_collator import SeededCollatorMixin
 from .spans import check_noise, count_noise, draw_spans, hide_spans, roll_spans
 
 
-logger = logging.get_logger(__name__)
-
-# Pretrained ByT5 models use the ids of the last 100 bytes, not the tokenizer's `<extra_id_n>`.
-BYT5_SENTINEL_IDS = tuple(range(258, 158, -1))
-BYTES_UNUSED_BY_UTF8 = 11
+# Pretrained ByT5 models count their sentinels down from the last byte. UTF-8 never uses these, 0xFF to 0xF5.
+_BYT5_FIRST_SENTINELS = tuple(range(258, 247, -1))
 
 
 def find_sentinel_ids(tokenizer: PreTrainedTokenizerBase) -> tuple[int, ...]:
     """The ids that stand for the first masked span, the second and so on. Empty if the tokenizer has none."""
     from ...models.byt5.tokenization_byt5 import ByT5Tokenizer
 
-    if isinstance(tokenizer, ByT5Tokenizer):
-        return BYT5_SENTINEL_IDS
     vocab = tokenizer.get_vocab()
     # mT5 was trained on the first spelling. Its tokenizer may add the second, at ids that the model never saw.
     spelling = "▁<extra_id_{}>" if "▁<extra_id_0>" in vocab else "<extra_id_{}>"
-    return tuple(vocab[name] for name in takewhile(vocab.__contains__, map(spelling.format, count())))
+    named = tuple(vocab[name] for name in takewhile(vocab.__contains__, map(spelling.format, count())))
+    return _BYT5_FIRST_SENTINELS + named if isinstance(tokenizer, ByT5Tokenizer) else named
 
 
 def raw_tokens(example: Any) -> np.ndarray:
@@ -115,11 +110,6 @@ class DataCollatorForT5MLM(SeededCollatorMixin, DataCollatorMixin):
                 f"A row of {lengths.max()} raw tokens needs {needed} sentinel tokens, but there are only "
                 f"{len(self._sentinels)}. Shorten the rows, raise `mean_noise_span_length`, lower the noise density, "
                 "or use a tokenizer with more sentinels (`extra_ids`)."
-            )
-        if needed > BYTES_UNUSED_BY_UTF8 and self.sentinel_ids == BYT5_SENTINEL_IDS:
-            logger.warning_once(  # type: ignore[attr-defined]
-                f"ByT5's sentinels beyond the first {BYTES_UNUSED_BY_UTF8} share their ids with bytes of non-ASCII "
-                "text. ByT5 itself used `mean_noise_span_length=20`, which needs fewer."
             )
         return needed
 

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from ...data.denoising.collator_t5 import BYT5_SENTINEL_IDS, DataCollatorForT5MLM
+from ...data.denoising.collator_t5 import DataCollatorForT5MLM
+from ...models.byt5.tokenization_byt5 import ByT5Tokenizer
 
 
 BLANK = "\0"
@@ -81,9 +82,7 @@ def fill_parts(
         raise ValueError(f"The text has {blanks} blanks, and the tokenizer has sentinels for {len(sentinels)}.")
     is_exact = _keeps_layout(tokenizer)
     # A word's token starts with the space before it, so that space is part of what a blank hides.
-    hides_space = [
-        is_exact and collator.sentinel_ids != BYT5_SENTINEL_IDS and part.endswith(" ") for part in parts[:-1]
-    ]
+    hides_space = [is_exact and not isinstance(tokenizer, ByT5Tokenizer) and part.endswith(" ") for part in parts[:-1]]
     ids = list(prefix)
     for part, end, is_cut in zip(parts, [*sentinels[:blanks], tokenizer.eos_token_id], [*hides_space, False]):
         text = part[:-1] if is_cut else part if is_exact else part.strip()

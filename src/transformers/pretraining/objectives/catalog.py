@@ -8,6 +8,7 @@ from typing import Any
 from tokenizers import AddedToken
 
 from ...data.denoising.collator_t5 import DataCollatorForT5MLM, find_sentinel_ids
+from ...models.byt5.tokenization_byt5 import ByT5Tokenizer
 from ...tokenization_utils_base import PreTrainedTokenizerBase
 from .bart import BartDenoising
 from .base import Objective
@@ -17,6 +18,8 @@ from .ul2 import DENOISERS, UL2, Denoiser
 
 
 _SENTINELS = 100
+# Those of a ByT5 whose stored run began with them.
+_BYTE_SENTINELS = tuple(range(258, 158, -1))
 
 
 @dataclass(frozen=True)
@@ -28,8 +31,10 @@ class Entry:
     needs: str = ""
 
 
-def _span(tokenizer: PreTrainedTokenizerBase, mlm_probability: float, mean_noise_span_length: float) -> Objective:
-    return SpanCorruption(DataCollatorForT5MLM(tokenizer, mlm_probability, mean_noise_span_length))
+def _span(
+    tokenizer: PreTrainedTokenizerBase, mlm_probability: float, mean_noise_span_length: float, **options: Any
+) -> Objective:
+    return SpanCorruption(DataCollatorForT5MLM(tokenizer, mlm_probability, mean_noise_span_length, **options))
 
 
 OBJECTIVES = {
@@ -65,7 +70,10 @@ def build_objective(flags: Mapping[str, Any], own: Any, tokenizer: PreTrainedTok
     """The objective that `flags` name, or the user's `own`: an instance, or what makes one from a tokenizer."""
     if own is None:
         entry = OBJECTIVES[flags["objective"]]
-        return entry.build(tokenizer, **{name: flags.get(name, value) for name, value in entry.defaults.items()})
+        options = {name: flags.get(name, value) for name, value in entry.defaults.items()}
+        if flags.get("byte_sentinels") and entry.needs == "sentinels" and isinstance(tokenizer, ByT5Tokenizer):
+            options["sentinel_ids"] = _BYTE_SENTINELS
+        return entry.build(tokenizer, **options)
     objective = own(tokenizer) if callable(own) and not isinstance(own, Objective) else own
     if not isinstance(objective, Objective):
         raise ValueError(f"An objective of your own must be a subclass of `transformers.Objective`, not {own!r}.")

@@ -39,7 +39,7 @@ class SpanCorruption(Objective):
         return self._with(generator).numpy_call(list(rows))
 
     def is_text(self, labels: torch.Tensor) -> torch.Tensor:
-        # ByT5's sentinels are bytes too, so only the one that is due next in its row is taken for a sentinel.
+        # A sentinel may be a byte of text too, so only the one that is due next in its row is taken for a sentinel.
         sentinels = labels.new_tensor([*(self.collator.sentinel_ids or ()), -1])
         is_text, seen = labels >= 0, torch.zeros_like(labels[:, 0])
         for tokens, column in zip(labels.T, is_text.T):

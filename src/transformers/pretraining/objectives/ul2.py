@@ -170,9 +170,14 @@ class UL2(Objective):
 
     name = "UL2"
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, denoisers: Sequence[str] = DENOISERS) -> None:
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        denoisers: Sequence[str] = DENOISERS,
+        sentinel_ids: Sequence[int] | None = None,
+    ) -> None:
         super().__init__(tokenizer)
-        collator = DataCollatorForT5MLM(tokenizer)
+        collator = DataCollatorForT5MLM(tokenizer, sentinel_ids=sentinel_ids)
         self._tasks = [_Task(Denoiser.parse(text), collator) for text in denoisers]
         if not self._tasks or len({task.denoiser.name for task in self._tasks}) < len(self._tasks):
             raise ValueError(
