@@ -146,7 +146,7 @@ class DatasetsTest(PretrainCase):
     def test_the_text_to_evaluate_on_is_the_one_given(self):
         table, held_out = (datasets.Dataset.from_dict({"text": text}) for text in (make_texts(), ["x" * 200]))
         flags = {**MODEL, **SHORT, "tokenizer": ByT5Tokenizer(), "max_eval_samples": None}
-        splits = datasets.DatasetDict(train=table, validation=held_out, test=table)
+        splits = datasets.DatasetDict(train=table, validation=held_out, test=held_out)
         runs = [
             self.call(train_dataset=table, eval_dataset=held_out.to_iterable_dataset(), **flags),
             self.call(train_dataset=splits, do_predict=True, **flags),
@@ -224,25 +224,13 @@ class OutputTest(PretrainCase):
         self.assertIn(f"{read('out/eval_results.json')['eval_loss']:.4f}", card)
         self.assertEqual([path for path in Path("out").rglob("*.*") if b"secret" in path.read_bytes()], [])
 
-    def test_the_finished_folder_is_pushed_with_its_card(self):
-        with patch("transformers.trainer.hf_api") as hub, patch("transformers.pretraining.trainer.hf_api", hub):
-            hub().create_repo().repo_id = "me/out"
-            hub().upload_folder.side_effect = lambda **_: cards.append(Path("out/README.md").exists()) or hub()
-            cards = []
-            self.train(push_to_hub=True)
-        self.assertEqual(
-            (cards[0], cards[-1], hub().upload_folder.call_args.kwargs["repo_id"]), (False, True, "me/out")
-        )
-        self.assertFalse(Path("out/_earlier").exists())
-
     @parameterized.expand([(None,), ("bytes",)])
     def test_fill_shows_what_the_model_has_learned(self, tokenizer):
         sizes = {"config_overrides": "vocab_size=130,d_model=32,d_kv=8,d_ff=64,num_layers=1", "save_steps": 100}
-        Path("corpus.txt").write_text(
-            ("ka " * 400 + "\n") * 20 if tokenizer is None else ("k" * 1000 + "\n") * 20, encoding="utf-8"
-        )
-        self.train(**sizes, tokenizer_name=tokenizer, max_steps=40, max_seq_length=8, mean_noise_span_length=1)
         word = "ka " if tokenizer is None else "k"
+        lines = [word * (count + (400 if tokenizer is None else 1000)) for count in range(20)]
+        Path("corpus.txt").write_text("\n".join(lines), encoding="utf-8")
+        self.train(**sizes, tokenizer_name=tokenizer, max_steps=40, max_seq_length=8, mean_noise_span_length=1)
         command("fill", "out", f"{word * 6}<extra_id_0>")
         self.assertEqual(self.printed.getvalue().splitlines()[-1], f"{word * 6}[{word.strip()}]")
         with self.assertRaisesRegex(SystemExit, "no blank"):

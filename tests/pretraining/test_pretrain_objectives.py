@@ -150,6 +150,7 @@ class ObjectivesTest(PretrainCase):
         self.assert_refused("objective", self.call, resume_from_checkpoint="out")
         self.train(objective=objective)
         self.assertEqual((self.steps, weights("out")), ([3, 4, 5, 6], weights("whole")))
+        self.assert_refused("--objective", self.call, model="out", do_eval=True, train_file="corpus.txt")
 
     def test_an_objective_that_returns_more_than_is_evaluated_is_refused(self):
         self.assert_refused("corrupt", self.train, objective=Reverse(ByT5Tokenizer(), ["decoder_input_ids"]))

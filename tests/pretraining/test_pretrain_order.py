@@ -208,7 +208,7 @@ class OrderTest(PretrainCase):
             return {
                 "train_file": None,
                 "train_dataset": stream,
-                "eval_dataset": make_texts(),
+                "eval_dataset": make_texts(seed=1),
                 "tokenizer": ByT5Tokenizer(),
             }
 

@@ -119,7 +119,7 @@ class OwnModelTest(PretrainCase):
     def test_a_class_that_has_changed_its_weights_does_not_resume(self):
         self.train(model_class="mine:Gated", kill_at=4)
         self.write_module("mine", GATED.replace("self.gate", "self.door"))
-        self.assert_refused("door", self.train, model_class="mine:Gated")
+        self.assert_refused("door", self.call, resume_from_checkpoint="out")
 
     def test_recorded_code_runs_only_for_the_user_who_named_it(self):
         self.train(model_class="mine:Gated", kill_at=4)
@@ -223,7 +223,8 @@ class TransformTest(PretrainCase):
     )
     def test_a_transformed_stream_resumes_in_any_epoch(self, order, extra):
         write_corpus(count=12)
-        flags = {"streaming": True, "tokenizer_name": "bytes", "validation_file": "corpus.txt", "max_steps": 11}
+        write_corpus("valid.txt", count=12, seed=1)
+        flags = {"streaming": True, "tokenizer_name": "bytes", "validation_file": "valid.txt", "max_steps": 11}
         flags |= {
             "save_steps": 1,
             "transform": Shout(),
@@ -241,7 +242,12 @@ class TransformTest(PretrainCase):
         texts, rows, corrupt = make_texts(), [], SpanCorruption.corrupt
         tokens = Counter(byte + 3 for text in texts for byte in text.upper().encode()) + Counter({1: len(texts)})
         steps = tokens.total() // 34
-        flags = {"train_file": None, "train_dataset": texts, "eval_dataset": texts, "tokenizer": ByT5Tokenizer()}
+        flags = {
+            "train_file": None,
+            "train_dataset": texts,
+            "eval_dataset": make_texts(seed=1),
+            "tokenizer": ByT5Tokenizer(),
+        }
         flags |= {"streaming": True, "per_device_train_batch_size": steps, "max_steps": 1, "do_eval": False}
         flags |= {"data_order": "trainer"}
         with patch.object(

@@ -298,6 +298,62 @@ class NothingIsLostTest(PretrainCase):
         self.assertEqual((len(self.steps), Path("out/notes.txt").exists()), (6, True))
         self.assertEqual(weights("out"), weights(self.train(seed=1, output_dir="fresh").output_dir))
 
+    def test_a_requeued_overwrite_stops_if_its_corpus_has_grown_and_can_go_on(self):
+        self.train(overwrite_output_dir=True, kill_at=6)
+        write_corpus(count=151)
+        self.assert_refused("train_file", self.train, overwrite_output_dir=True)
+        self.train(overwrite_output_dir=True, resume_from_checkpoint="out")
+        self.assertEqual((self.steps, checkpoints("out")), ([5, 6], [2, 4, 6]))
+
+    @parameterized.expand([({"seed": 1},), ({},)])
+    def test_an_overwrite_keeps_an_unfinished_run_which_can_still_be_resumed(self, flags):
+        self.train(output_dir="unbroken")
+        self.train(kill_at=6)
+        self.train(**flags, overwrite_output_dir=True, save_steps=3)
+        self.assertEqual((checkpoints("out"), checkpoints("out/_earlier/1")), ([3, 6], [2, 4]))
+        self.call(resume_from_checkpoint="out/_earlier/1")
+        self.assertEqual((self.steps, weights("out/_earlier/1")), ([5, 6], weights("unbroken")))
+
+    @parameterized.expand(
+        [
+            ({"resume_from_checkpoint": "out/checkpoint-2", "save_total_limit": 1},),
+            ({"resume_from_checkpoint": "out", "max_steps": 10, "save_total_limit": 1},),
+            ({**FLAGS, "overwrite_output_dir": True, "save_total_limit": 1},),
+        ]
+    )
+    def test_only_files_that_the_run_wrote_and_nobody_has_picked_from_are_deleted(self, flags):
+        self.train()
+        Path("out/checkpoint-4/trainer_state.json").unlink()
+        slimmed = weights("out/checkpoint-4")
+        mine = ["checkpoint-1/a", "checkpoint-2/b", "checkpoint-8/c", "checkpoint-1000/d", "checkpoint-best/e"]
+        for path in (Path("out", name) for name in mine):
+            path.parent.mkdir(exist_ok=True)
+            path.write_text(path.name, encoding="utf-8")
+        self.call(**flags)
+        kept = [content for content, _ in snapshot("out").values()]
+        self.assertEqual([each for each in (slimmed, b"a", b"b", b"c", b"d", b"e") if each not in kept], [])
+        self.assertEqual(len(list(Path("out").glob("checkpoint-*/trainer_state.json"))), 1)
+
+    def test_a_folder_that_appears_under_a_checkpoints_name_is_kept(self):
+        def write(_):
+            Path("out/checkpoint-4").mkdir()
+            Path("out/checkpoint-4/model.safetensors").write_bytes(b"mine")
+
+        self.train(callbacks=[At(3, write)], save_total_limit=1)
+        self.assertEqual((checkpoints("out"), weights("out/_earlier/1/checkpoint-4")), ([6], b"mine"))
+
+    def test_the_limit_keeps_the_best_checkpoint_and_takes_callbacks_files_along(self):
+        class Adds(TrainerCallback):
+            def on_save(self, args, state, control, **kwargs):
+                Path(f"out/checkpoint-{state.global_step}/samples.txt").touch()
+
+        # The first evaluation has the highest loss.
+        flags = {"eval_steps": 2, "load_best_model_at_end": True, "greater_is_better": True, "max_steps": 8}
+        self.train(**flags, save_total_limit=1, callbacks=[Adds()], kill_at=7)
+        self.assertEqual(checkpoints("out"), [2, 6])
+        self.train(**flags, save_total_limit=1)
+        self.assertEqual((checkpoints("out"), weights("out")), ([2], weights("out/checkpoint-2")))
+
     @parameterized.expand([({},), ({"overwrite_output_dir": True},), ({"resume_from_checkpoint": True},)])
     def test_a_folder_in_use_keeps_a_second_run_out(self, flags):
         second = []

@@ -1,12 +1,11 @@
 """Brings all processes to one `Start`, though each node may have a disk of its own."""
 
-import os
 from dataclasses import replace
 from pathlib import Path
 
 from .choice import Chooser, NothingToResume, Start
 from .disks import Disks
-from .outputs import RECORD_NAME, is_output_file
+from .outputs import RECORD_NAME, is_output_file, relative_path
 from .report import say
 
 
@@ -32,7 +31,7 @@ def agree_on_start(chooser: Chooser, disks: Disks) -> Start:
     start, wanted, source = team.share((own, chooser.wanted, disks.keepers.rank), first)
 
     def here(path: str | Path) -> Path:
-        return (chooser.wanted / os.path.relpath(path, wanted)).resolve()
+        return (chooser.wanted / relative_path(path, wanted)).resolve()
 
     start = replace(start, path=here(start.path), checkpoint=start.checkpoint and str(here(start.checkpoint)))
     with team.failing_together():

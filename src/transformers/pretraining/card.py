@@ -61,7 +61,7 @@ def _how_to_repeat(record: RunRecord) -> str:
         place = {"output_dir": "repeated"}
         place |= {"resume_from_checkpoint": f"repeated/checkpoint-{step}"} if index else {}
         steps.append(_invocation(without(flags, _PERSONAL) | place, record.objects))
-    changed = " Its flags were changed on the way, so each further command goes on from that step."
+    changed = " Its flags, text or code changed on the way, so each further command goes on from that step."
     lead = f"This repeats the run.{changed if len(steps) > 1 else ''}"
     return f"{lead}\n\n{_block('python' if record.objects else 'bash', chr(10).join(steps))}"
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from .contents import Contents
 from .flags import Flags, declared_defaults, hardware_flags, spell, without
 from .limits import check_flags
 from .overrides import LIVE_OVERRIDES, parse_overrides
@@ -12,10 +13,11 @@ from .plan import derive
 from .record import RunRecord
 from .report import say, warn
 from .request import RIVALS, Request
-from .resolving import PATH_FLAGS, Resolved, found_again, local_paths
+from .resolving import PATH_FLAGS, Origin, Resolved, first_origin, found_again, local_paths
 
 
 _MODELS = {"model", "pretrained_model"}
+_READING = ("streaming", "document", "file_format", "cache_dir")
 _LENGTH_FLAGS = ("max_steps", "num_train_epochs")
 # One of these that is given anew puts an end to the others.
 _ALTERNATIVES = (
@@ -154,9 +156,28 @@ class Amendment:
         """Whether it asks for another number of steps."""
         return bool(self.changes.keys() & _LENGTH_FLAGS)
 
+    def _values(self) -> Flags:
+        found = {name: self._found[name] for name in self._found.keys() & self.plan.keys() - self._given.keys()}
+        return without(self.request.flags, self.request.run_flags) | self.plan | found
+
+    def _swapped(self, contents: Contents) -> list[str]:
+        """What has changed behind a flag or an object of the same name."""
+        objects = {name for name, now in self.objects.items() if self.earlier.objects.get(name) != now}
+        # One that does not fit the checkpoint is refused where it is loaded.
+        objects -= {"tokenizer"} - self.earlier.objects.keys()
+        return sorted(objects.union(contents.changed_since(self.earlier)) - self.changes.keys())
+
     def refuse_on_trained_run(self) -> None:
         """Raises if it changes anything that would have mattered only to steps that are all taken."""
         is_finished = self.earlier.stage == "finished"
+        # A finished run that is only named needs none of its files, and its recorded code must not be imported.
+        reading = {name: self.plan[name] for name in self.plan.keys() & _READING}
+        flags = reading | self.request.flags if is_finished else without(self._values(), code_flags(self.plan))
+        if swapped := self._swapped(Contents(self.request, flags | code_flags(self.request.flags), self.home)):
+            raise ValueError(
+                f"The {swapped[0]} has changed, but the run in {self.home} has done all its steps with the earlier "
+                "one. Raise --max_steps too, or leave out --resume_from_checkpoint and start a new run."
+            )
         for name, (old, new) in self.changes.items():
             is_idle = name in hardware_flags(self.earlier.plan | self.plan)
             if not is_idle and not name.startswith(_HOW if is_finished else (*_HOW, *_AFTER_TRAINING)):
@@ -196,26 +217,27 @@ class Amendment:
     def resolve(self, folder: Path, step: int) -> Resolved:
         """For the run to go on in `folder` from `step`. Says what has changed."""
         self._check(step)
-        earlier, request = self.earlier, self.request
-        found = {name: self._found[name] for name in self._found.keys() & self.plan.keys() - self._given.keys()}
-        values = without(request.flags, request.run_flags) | self.plan | found
+        earlier, request, values = self.earlier, self.request, self._values()
+        contents = Contents(request, values, folder)
+        swapped = self._swapped(contents)
         history = [(start, flags) for start, flags in earlier.history if start < step]
-        if not history or history[-1][1] != self.flags:
+        if not history or history[-1][1] != self.flags or swapped:
             history.append((step, self.flags))
         record = replace(earlier, flags=self.flags, plan=self.plan, objects=self.objects, history=history)
         record.command, record.paths = request.command, local_paths(values, folder)
-        record.contents = earlier.contents | request.contents(values, folder)
         record.totals, record.pending = {}, {}
+        contents.note_in(record)
+        origin = Origin(earlier, self.home, self._found, is_resumed=True) if step else None
+        if origin and earlier.has_early_digests:
+            origin.record = replace(earlier, contents=without(record.contents, contents.changed_since(earlier)))
 
         for name, (old, new) in self.changes.items():
             say(f"{_told(name, old, new)}.")
-        swapped = {name for name, before in earlier.contents.items() if record.contents[name] != before}
-        swapped |= {name for name, now in self.objects.items() if earlier.objects.get(name) != now}
-        for name in sorted(swapped - self.changes.keys() - {"weights"}):
+        for name in swapped:
             effect = (
                 "The checkpoint's is used"
                 if step and name in _FIXED.keys() - {"objective"}
                 else "The run goes on with the new one"
             )
             warn(f"The {name} is not what it was when the run was last started. {effect}.")
-        return Resolved(record, values)
+        return Resolved(record, values, origin or first_origin(values, request))

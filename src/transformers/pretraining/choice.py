@@ -1,7 +1,6 @@
 """Decides where a command writes, and what is left for it to do there. It deletes nothing and replaces nothing."""
 
 import json
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import count
@@ -9,14 +8,23 @@ from pathlib import Path
 
 from ..trainer_resume.checkpoints import check_checkpoint, find_whole_checkpoint
 from .changes import Amendment
+from .contents import Contents
 from .flags import Flags, hardware_flags, without
-from .outputs import RECORD_NAME, RESULT_NAMES, STATE_NAME, checkpoint_step, checkpoints_in, is_output_file
+from .outputs import (
+    RECORD_NAME,
+    RESULT_NAMES,
+    STATE_NAME,
+    checkpoint_step,
+    checkpoints_in,
+    is_output_file,
+    relative_path,
+)
 from .plan import DEFAULT_OUTPUT_DIR, derive
 from .record import RunRecord, Stage
 from .report import say, warn
 from .request import Request
 from .resolving import Resolved, resolve_anew
-from .run_folder import RunFolder, is_torn
+from .run_folder import RunFolder, find_damaged_result, is_torn
 
 
 _HOLDS_A_RUN, _IN_USE = "holds an earlier run", "is in use by a run that is still going"
@@ -120,7 +128,8 @@ def _obstacle(folder: Path, trains: bool) -> str | None:
     record = RunRecord.peek(folder)
     names = sorted(path.name for path in folder.glob("*") if is_output_file(path.name))
     # A run that was cut off before its first checkpoint has nothing to lose.
-    saves = [path for path in checkpoints_in(folder) if not (record and is_torn(path))]
+    begun = [name for name, files in record.checkpoints.items() if files is None] if record else []
+    saves = [path for path in checkpoints_in(folder) if not (path.name in begun and is_torn(path))]
     if not trains:
         # A score takes the place of the last one, and can stand beside a model that is no run's.
         names = [name for name in names if name in RESULT_NAMES and not (record and name in record.files)]
@@ -147,10 +156,15 @@ class Chooser:
         source = self.source
         if source and source.checkpoint == self.wanted:
             raise ValueError(f"--output_dir {self.wanted} is the checkpoint to resume from. Name another folder.")
+        outdated = {}
         for path in _existing_alternatives(self.wanted):
-            if (record := RunRecord.peek(path)) and self._is_this_run(path, record):
-                if start := self._go_on(path, None):
+            if (record := RunRecord.peek(path)) and self._has_this_command(path, record):
+                if changed := self._changed_inputs(path, record):
+                    outdated[path] = record, changed
+                elif start := self._go_on(path, None):
                     return start
+        for path, (record, changed) in outdated.items():
+            self._leave_outdated(path, record, changed)
         if source and source.folder == self.wanted:
             if not source.record() and not checkpoints_in(self.wanted):
                 raise _nothing_to_resume(self.wanted)
@@ -158,7 +172,7 @@ class Chooser:
                 return start
         return self._begin()
 
-    def _is_this_run(self, path: Path, record: RunRecord) -> bool:
+    def _has_this_command(self, path: Path, record: RunRecord) -> bool:
         request = self.request
         if record.stage == "checkpoint" or not record.trains or record.objects != request.objects:
             return False
@@ -168,15 +182,34 @@ class Chooser:
             return _are_alike(record.command, request.command)
         if not _are_alike(record.flags, request.run_flags):
             return False
-        # A job that is started again must not delete its own checkpoints, though its command says to overwrite.
         is_finished = record.stage == "finished"
-        if self.overwrites and (is_finished or not record.overwrote):
+        if is_finished and len(record.history) > 1 and not _are_alike(record.command, request.command):
+            # It ended under these flags, but began under others.
             return False
-        if self.overwrites or is_finished:
-            # Until the run is finished, the weights of a model object give way to the checkpoint's.
-            now = without(request.contents(request.flags, path), () if is_finished else ["weights"])
-            return all(now.get(name, before) == before for name, before in record.contents.items())
-        return True
+        # A job that is started again must not replace itself, though its command says to overwrite.
+        return not self.overwrites or (record.overwrote and not is_finished)
+
+    def _changed_inputs(self, path: Path, record: RunRecord) -> list[str]:
+        """What keeps a command that has the run's flags from being that run. A resume by name is `Amendment`'s to judge."""
+        if self.source:
+            return []
+        contents = Contents(self.request, self.flags, path)
+        return contents.doubted_since(record) if record.stage == "finished" else contents.changed_since(record)
+
+    def _leave_outdated(self, path: Path, record: RunRecord, changed: list[str]) -> None:
+        """Stops if the user may expect the run in `path` to go on, since starting from step 0 could waste days."""
+        names = " and the ".join(changed)
+        if record.stage == "finished":
+            say(f"The {names} may have changed since the run in {path}, so its result is not used.")
+        elif not all(map(is_torn, checkpoints_in(path))) and self._lock(path):
+            copied = (
+                " Large streamed files also count as changed if their times are." if "streaming" in self.flags else ""
+            )
+            raise ValueError(
+                f"The {names} changed since the unfinished run in {path} was last started.{copied} To go on from its "
+                f"checkpoint with what there is now, pass --resume_from_checkpoint {path}. To start anew, pass another "
+                "--output_dir."
+            )
 
     def _lock(self, path: Path) -> bool:
         folder = RunFolder(path)
@@ -214,6 +247,10 @@ class Chooser:
         if goes_back or amendment.lengthens or (record.was_stopped and self.source):
             return None
         amendment.refuse_on_trained_run()
+        if damage := find_damaged_result(path, record):
+            if named is not None:
+                return None
+            raise _damaged(path, damage)
         if record.stage == "finished":
             return Start(path, Resolved(record, record.plan | self.request.flags), "finished")
         say(f"The model in {path} is trained already. Going on with its evaluation.")
@@ -260,9 +297,9 @@ class Chooser:
             self._spare_inputs(path)
         resolved = self._resolve(source, checkpoint, path) if source else resolve_anew(self.request, path)
         record = resolved.record
-        record.asked_for, record.overwrote = self.wanted.name, self.overwrites
+        record.asked_for, record.overwrote, record.checkpoints = self.wanted.name, self.overwrites, {}
         if checkpoint:
-            record.branched_from = os.path.relpath(checkpoint, path)
+            record.branched_from = relative_path(checkpoint, path)
             say(f"Continuing from {checkpoint}, in {path}.")
         return Start(path, resolved, checkpoint=checkpoint, replaces=replaces)
 
@@ -284,11 +321,20 @@ class Chooser:
         for name, value in self.request.run_flags.items():
             for text in value if isinstance(value, list) else [value]:
                 if isinstance(text, str) and checkpoints_in(path).keys() & {_absolute(text), *_absolute(text).parents}:
-                    raise ValueError(f"--overwrite_output_dir would delete --{name} {text}. Use another --output_dir.")
+                    raise ValueError(f"--overwrite_output_dir would remove --{name} {text}. Use another --output_dir.")
 
 
 class NothingToResume(ValueError):
     """Where a resume was asked for, there is no checkpoint."""
+
+
+def _damaged(path: Path, damage: str) -> ValueError:
+    newest = find_whole_checkpoint(path)
+    repair = f"To make it again, pass --resume_from_checkpoint {newest}. " if newest else ""
+    return ValueError(
+        f"The run in {path} has done its steps, but {damage}. {repair}To train anew, pass --overwrite_output_dir or "
+        "another --output_dir."
+    )
 
 
 def _nothing_to_resume(path: Path) -> ValueError:

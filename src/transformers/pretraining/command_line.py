@@ -13,6 +13,7 @@ import torch.distributed
 
 from ..hf_argparser import HfArgumentParser
 from .flags import FILE_SUFFIXES, GROUPS, Flags, normalize, read_flags_file, unknown_flag, without
+from .report import tolerant_console
 from .run import pretrain
 
 
@@ -114,7 +115,8 @@ def parse(argv: Sequence[str], prog: str | None = None) -> Flags:
 def brief_errors() -> Iterator[None]:
     """Ends with one message in place of a traceback, unless the error came from the user's own code or another library."""
     try:
-        yield
+        with tolerant_console():
+            yield
     except KeyboardInterrupt as interrupt:
         print(f"\n{str(interrupt) or 'Interrupted.'}", file=sys.stderr)
         raise SystemExit(130) from None

@@ -14,6 +14,7 @@ from .objectives.catalog import build_objective, check_objective
 from .own_code import code_flags, import_named, without_unasked_code
 from .record import RunRecord
 from .report import warn
+from .run_folder import require_sound_weights
 
 
 _BLANK = re.compile(r"<extra_id_\d+>|<mask>")
@@ -64,6 +65,8 @@ def fill(
                 raise ValueError(f"The run in {folder} has not saved a checkpoint yet.")
             source = newest
             warn(f"The run is not finished, so this is {source}.")
+        else:
+            require_sound_weights(folder, record)
 
     args = ModelArguments(trust_remote_code=bool(flags.get("trust_remote_code")))
     own = {name: import_named(name, value) for name, value in code_flags(flags).items() if name != "trust_remote_code"}

@@ -4,8 +4,7 @@ import json
 import os
 import shlex
 from argparse import ArgumentTypeError
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, fields
 from difflib import get_close_matches
 from enum import Enum
@@ -21,6 +20,7 @@ from ..data.corpus.arguments import CorpusArguments
 from ..hf_argparser import string_to_bool
 from ..training_args import TrainingArguments
 from .arguments import FlaxArguments, ModelArguments, ObjectiveArguments, RunArguments
+from .flags_file import parse_flags
 
 
 Flags = dict[str, Any]
@@ -43,6 +43,8 @@ _HARDWARE = (
     "peak_tflops save_minutes save_on_each_node use_cpu"
 ).split()
 
+# They mean this even where a flag takes either a switch or a name.
+_SWITCH_WORDS = dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(("false", "no", "off"), False)
 _KIND_NAMES = {
     bool: "true or false",
     int: "a whole number",
@@ -64,6 +66,11 @@ def _types() -> dict[str, tuple[Any, ...]]:
         declared = get_type_hints(group)
         hints |= {each.name: _alternatives(declared[each.name]) for each in fields(group) if each.init}
     return hints | {"fsdp": (bool, str), "resume_from_checkpoint": (bool, str)}
+
+
+def _kinds(name: str) -> list[Any]:
+    """The types that a flag can have, without their parameters."""
+    return [get_origin(hint) or hint for hint in _types().get(name, ())]
 
 
 @cache
@@ -102,15 +109,20 @@ def _plain(value: Any) -> Any:
 
 def _typed(name: str, value: Any) -> Any:
     choices = [choice for hint in _types()[name] if get_origin(hint) is Literal for choice in get_args(hint)]
-    kinds = [get_origin(hint) or hint for hint in _types()[name]]
-    if list[float] in _types()[name] and isinstance(value, list):
-        # YAML reads 1e-3 as text.
-        with suppress(TypeError, ValueError):
-            return [float(each) for each in value]
-    if value in choices or type(value) in kinds:
+    kinds = _kinds(name)
+    if list in kinds and (isinstance(value, list) or (isinstance(value, str) and str not in kinds)):
+        item = next((get_args(hint)[0] for hint in _types()[name] if get_origin(hint) is list), str)
+        items = value if isinstance(value, list) else [value]
+        return [_converted(name, each, [float if item is float else str]) for each in items]
+    return value if value in choices else _converted(name, value, kinds, choices)
+
+
+def _converted(name: str, value: Any, kinds: list[Any], choices: Sequence[Any] = ()) -> Any:
+    if bool in kinds and str(value).lower() in _SWITCH_WORDS:
+        return _SWITCH_WORDS[str(value).lower()]
+    if type(value) in kinds:
         return value
     try:
-        # YAML reads 1e-3 as text.
         if isinstance(value, Real | str) and not isinstance(value, bool):
             if float in kinds:
                 return float(value)
@@ -120,10 +132,9 @@ def _typed(name: str, value: Any) -> Any:
             return string_to_bool(str(value))
     except (ArgumentTypeError, ValueError):
         pass
-    if list in kinds and isinstance(value, str):
-        return [value]
     wanted = [*choices, *(_KIND_NAMES[kind] for kind in kinds if kind in _KIND_NAMES)]
-    raise ValueError(f"--{name} must be {' or '.join(map(str, wanted)) or 'left out'}, not {value!r}.")
+    given = "" if name in SECRETS else f", not {value!r}"
+    raise ValueError(f"--{name} must be {' or '.join(map(str, wanted)) or 'left out'}{given}.")
 
 
 def normalize(flags: Mapping[str, Any]) -> Flags:
@@ -139,20 +150,17 @@ def normalize(flags: Mapping[str, Any]) -> Flags:
                 raise ValueError(
                     f"--{name} must be made of text and numbers, so that the run can record it."
                 ) from None
-    if str(normal.get("fsdp")).lower() in ("true", "false"):
-        normal["fsdp"] = str(normal["fsdp"]).lower() == "true"
-    resume = normal.pop("resume_from_checkpoint", False)
-    if str(resume).lower() != "false":
-        normal["resume_from_checkpoint"] = "true" if str(resume).lower() == "true" else resume
+    if resume := normal.pop("resume_from_checkpoint", False):
+        normal["resume_from_checkpoint"] = "true" if resume is True else resume
     return normal
 
 
 def read_flags_file(path: str | os.PathLike) -> Flags:
-    """The flags in a JSON or YAML file."""
+    """The flags in a JSON or YAML file, for `normalize`."""
     file = Path(path).expanduser()
     try:
-        content = (json.loads if file.suffix.lower() == ".json" else yaml.safe_load)(file.read_bytes())
-    except (ValueError, yaml.YAMLError) as error:
+        content = parse_flags(file.read_bytes(), file.suffix.lower() == ".json", _kinds)
+    except (RecursionError, ValueError, yaml.YAMLError) as error:
         raise ValueError(f"Cannot read the flags in {path}: {error}") from None
     if not isinstance(content, dict):
         raise ValueError(f'{path} must map each flag\'s name to its value, as in `"max_steps": 1000`.')

@@ -1,5 +1,6 @@
 """The names of what a run writes."""
 
+import os
 import re
 from pathlib import Path
 
@@ -9,7 +10,6 @@ CARD_NAME = "README.md"
 PLOT_NAME = "loss.png"
 STATE_NAME = "trainer_state.json"
 RESULT_NAMES = ("train_results.json", "eval_results.json", "test_results.json", "all_results.json")
-# The underscore keeps these two out of what is pushed to the Hub.
 WORK_NAME = "_run"
 EARLIER_NAME = "_earlier"
 
@@ -29,6 +29,19 @@ def checkpoints_in(folder: Path) -> dict[Path, int]:
     """Each checkpoint in `folder`, whole or not, with its step, oldest first."""
     found = [(step, path) for path in folder.glob("*") if (step := checkpoint_step(path.name)) is not None]
     return {path: step for step, path in sorted(found)}
+
+
+def files_in(folder: Path) -> list[str]:
+    """At any depth."""
+    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+
+
+def relative_path(path: str | Path, start: str | Path = os.curdir) -> str:
+    """`path` as it is from `start`. No relative path leads to another drive."""
+    try:
+        return os.path.relpath(path, start)
+    except ValueError:
+        return os.path.abspath(path)
 
 
 def is_output_file(name: str) -> bool:

@@ -1,10 +1,9 @@
-"""Classes and functions of the user's own: finding them by name, and telling when they have changed."""
+"""Classes and functions of the user's own: finding them by name, and whether the user has agreed to run them."""
 
 import contextlib
 import functools
 import hashlib
 import importlib
-import inspect
 import os
 import sys
 from pathlib import Path
@@ -53,7 +52,8 @@ def import_named(flag: str, spelling: str) -> Any:
         raise ValueError(f"--{flag} {spelling}: {imported} has no {name}.") from None
 
 
-def _definition(code: Any) -> Any:
+def definition_of(code: Any) -> Any:
+    """The function or the class behind a callable."""
     while isinstance(code, functools.partial):
         code = code.func
     return code if hasattr(code, "__qualname__") else type(code)
@@ -61,35 +61,7 @@ def _definition(code: Any) -> Any:
 
 def name_of(code: Any) -> str:
     """The name of a class or a callable. The module is left out: a script is `__main__` only to itself."""
-    return _definition(code).__qualname__
-
-
-def _settings(code: Any) -> list[Any]:
-    """The text and numbers that a callable was made with, such as a phonemizer's language."""
-    if isinstance(code, functools.partial):
-        bound = [*code.args, *code.keywords.values()]
-        return [value for value in bound if isinstance(value, str | int | float)] + _settings(code.func)
-    if inspect.isfunction(code):
-        held = [*(code.__defaults__ or ()), *inspect.getclosurevars(code).nonlocals.values()]
-    else:
-        held = list(getattr(getattr(code, "__self__", code), "__dict__", {}).values())
-    # A whole number in here is as likely to be a counter.
-    return [value for value in held if isinstance(value, str | bool | float)]
-
-
-def code_digest(code: Any) -> str:
-    """Changes with the module that defines `code`. In a script or a notebook, only its own lines count."""
-    definition = _definition(code)
-    module = inspect.getmodule(definition)
-    is_imported = module is not None and module.__name__ != "__main__"
-    try:
-        source: Any = inspect.getsource(module if module and is_imported else definition)
-    except (OSError, TypeError):
-        compiled = getattr(definition, "__code__", None)
-        source = compiled and (compiled.co_code, compiled.co_names)
-    # All the lambdas of a module have one name.
-    line = definition.__code__.co_firstlineno if is_imported and inspect.isfunction(definition) else None
-    return digest(source, line, [] if inspect.isclass(code) else _settings(code))
+    return definition_of(code).__qualname__
 
 
 def _consent(flag: str, value: Any, folder: Path) -> Path:

@@ -2,17 +2,19 @@
 
 import json
 import os
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from ..trainer_resume.checksums import CHECKSUMS_NAME
 from ..utils.durable_files import write_durably
 from .flags import PLACE, Flags, declared_defaults, normalize, without
-from .outputs import CARD_NAME, RECORD_NAME, is_output_file
+from .outputs import CARD_NAME, RECORD_NAME, checkpoints_in, is_output_file
 from .plan import DEFAULT_OUTPUT_DIR, derive
 
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 # What a run did if it is from before these were flags.
 BEFORE_THE_CHOICE = {
     "hold_out": "head",
@@ -22,6 +24,9 @@ BEFORE_THE_CHOICE = {
     "demonstration": None,
     "halley": False,
 }
+# What runs of formats 1 and 2 did, and have to go on doing: they kept the validation data's documents in training, and
+# took ByT5's sentinels from its last 100 bytes.
+BEFORE_FORMAT_3 = {"trains_on_repeats": True, "byte_sentinels": True}
 
 Stage = Literal["training", "trained", "finished", "checkpoint"]
 
@@ -40,13 +45,16 @@ class RunRecord:
         overwrote (`bool`): Whether the first command said to overwrite.
         branched_from (`str`): The checkpoint of another folder that the run began from, relative to its own.
         objects (`dict`): What a program passed as an object, described.
-        contents (`dict`): A digest of the text, code and weights behind flags and objects.
+        contents, exact_contents (`dict`): Digests of the text, code and weights behind flags and objects. See `Contents`.
+        early_digests_time (`int`): If `contents` is from before format 3, when the record was written, in nanoseconds.
+        trained_text (`list`): The names of the lists, in `_run`, of the documents that the model was trained on.
         paths (`dict`): The flags that name local files, relative to the record's folder.
         history (`list`): Each step at which the flags changed, with the flags from then on.
         step (`int`): The step at which training ended.
         was_stopped (`bool`): Whether a callback ended the training with steps still to come.
         totals (`dict`): In a checkpoint, the number of `tokens` trained so far.
         files (`dict`): The checksum of each file that the run put into its folder, or `None` if it is not known.
+        checkpoints (`dict`): The files of each checkpoint that the run wrote, or `None` while its save is not over.
         pending (`dict`): File operations that have been decided on, and may not all be done. See `RunFolder.settle`.
     """
 
@@ -67,6 +75,14 @@ class RunRecord:
     files: dict[str, str | None] = field(default_factory=dict)
     pending: dict[str, Any] = field(default_factory=dict)
     model_type: str = "t5"
+    exact_contents: dict[str, str] = field(default_factory=dict)
+    early_digests_time: int = 0
+    trained_text: list[str] = field(default_factory=list)
+    checkpoints: dict[str, list[str] | None] = field(default_factory=dict)
+
+    @property
+    def has_early_digests(self) -> bool:
+        return bool(self.early_digests_time)
 
     @property
     def trains(self) -> bool:
@@ -87,12 +103,12 @@ class RunRecord:
             content = json.loads(path.read_bytes())
             version = content.pop("format_version")
             if version == 1:
-                return _from_version_1(content["flags"], path.parent)
-            if version == FORMAT_VERSION:
+                return _from_version_2(_from_version_1(content["flags"], path.parent), path)
+            if version in (2, FORMAT_VERSION):
                 record = cls(**content)
                 record._check_names()
                 record.plan = {"objective": "span", **BEFORE_THE_CHOICE} | record.plan
-                return record
+                return _from_version_2(record, path) if version == 2 else record
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise ValueError(
                 f"{path} is damaged ({error}). To go on with that run, name one of its checkpoints in "
@@ -110,9 +126,21 @@ class RunRecord:
 
     def _check_names(self) -> None:
         """The run moves and deletes what its record names, so no name may lead out of its folder."""
-        for name in [*self.files, *(name for names in self.pending.values() for name in names)]:
+        pending = [name for names in self.pending.values() for name in names]
+        for name in [*self.files, *self.checkpoints, *self.trained_text, *pending]:
             if Path(name).name != name or name in ("", ".."):
                 raise ValueError(f"{name!r} is not a name in its folder")
+
+
+def _from_version_2(record: RunRecord, path: Path) -> RunRecord:
+    """That version did not list its checkpoints. Those with its copy of the record and their checksums are its own."""
+    record.plan |= BEFORE_FORMAT_3
+    record.early_digests_time = max(path.stat().st_mtime_ns, 1)
+    for checkpoint in checkpoints_in(path.parent):
+        with suppress(KeyError, OSError, TypeError, ValueError):
+            if RECORD_NAME in (files := json.loads((checkpoint / CHECKSUMS_NAME).read_bytes())["xxh3_128"]):
+                record.checkpoints[checkpoint.name] = [*files, CHECKSUMS_NAME]
+    return record
 
 
 def _from_version_1(flags: Flags, folder: Path) -> RunRecord:

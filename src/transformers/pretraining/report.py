@@ -1,9 +1,11 @@
 """What a run prints."""
 
+import io
 import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -24,6 +26,17 @@ def _is_first_process() -> bool:
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return torch.distributed.get_rank() == 0
     return os.environ.get("RANK", "0") == "0"
+
+
+@contextmanager
+def tolerant_console() -> Iterator[None]:
+    """Meanwhile, a character that the console's encoding lacks is printed as its escape, and raises no error."""
+    with ExitStack() as restore:
+        for stream in (sys.stdout, sys.stderr):
+            if isinstance(stream, io.TextIOWrapper):
+                restore.callback(stream.reconfigure, errors=stream.errors)
+                stream.reconfigure(errors="backslashreplace")
+        yield
 
 
 def say(text: str) -> None:

@@ -1,4 +1,4 @@
-"""What one call of [`pretrain`] asks for, and how to tell it from another."""
+"""What one call of [`pretrain`] asks for."""
 
 import os
 from collections.abc import Callable
@@ -10,14 +10,13 @@ from typing import Any
 
 import datasets
 
-from ..data.corpus.files import find_files
 from ..modeling_utils import PreTrainedModel
 from ..tokenization_utils_base import PreTrainedTokenizerBase
 from .flags import FILE_SUFFIXES, PLACE, SECRETS, Flags, normalize, read_flags_file, without
 from .limits import check_flags
 from .objectives.base import Objective
-from .outputs import is_output_file, is_written_by_a_run
-from .own_code import code_digest, code_flags, digest, import_named, name_of
+from .outputs import is_written_by_a_run
+from .own_code import code_flags, digest, import_named, name_of
 
 
 # For each object, the flags that would name the same thing.
@@ -30,10 +29,10 @@ RIVALS = {
     "transform": ("transform",),
     "objective": ("objective",),
 }
-_CODE = ("model_class", "transform", "objective")
+CODE = ("model_class", "transform", "objective")
 # What training or saving changes in a config.
 _VOLATILE = ("use_cache", "dtype", "architectures", "transformers_version", "_name_or_path", "vocab_size")
-_SAMPLED_BYTES, _SAMPLED_ROWS = 4096, 16
+_SAMPLED_ROWS = 16
 
 
 def is_pretrained(model: PreTrainedModel) -> bool:
@@ -48,9 +47,13 @@ def mark_as_pretrained(model: PreTrainedModel, folder: Path) -> None:
         weight._is_hf_initialized = True  # type: ignore[attr-defined]
 
 
+def cache_folder(cache_dir: str | None) -> Path:
+    return Path(cache_dir or datasets.config.HF_DATASETS_CACHE).expanduser().resolve()
+
+
 def corpus_filter(cache_dir: str | None) -> Callable[[str], bool]:
     """A test for the paths that a folder or a glob must not bring into a corpus."""
-    cache = Path(cache_dir or datasets.config.HF_DATASETS_CACHE).expanduser().resolve()
+    cache = cache_folder(cache_dir)
 
     def is_cached(path: Path) -> bool:
         return path.is_relative_to(cache) and str(path.relative_to(cache)).startswith(("text_corpus", "models--"))
@@ -66,21 +69,6 @@ def _rows_digest(rows: Any) -> str:
         return digest(rows.num_shards, list(islice(rows.with_format(None), 1)))
     stride = max(len(rows) // _SAMPLED_ROWS, 1)
     return digest(len(rows), rows.with_format(None)[::stride])
-
-
-def _files_digest(paths: Any) -> str:
-    """From each file's size and both its ends. Times would change whenever a job copies its data."""
-    parts = []
-    for path in paths:
-        with open(path, "rb") as file:
-            size, head = os.path.getsize(path), file.read(_SAMPLED_BYTES)
-            file.seek(max(size - _SAMPLED_BYTES, 0))
-            parts.append(digest(size, head, file.read()))
-    return digest(parts)
-
-
-def _weights_digest(model: PreTrainedModel) -> str:
-    return digest([weight.detach().flatten()[:_SAMPLED_ROWS].tolist() for weight in model.parameters()])
 
 
 @dataclass
@@ -169,7 +157,7 @@ class Request:
     @cached_property
     def objects(self) -> dict[str, str]:
         """A description of each object, which is the same whenever the program is run again."""
-        described = {name: name_of(code) for name in _CODE if (code := getattr(self, name))}
+        described = {name: name_of(code) for name in CODE if (code := getattr(self, name))}
         if self.model is not None:
             config = self.model.config.to_dict()
             settings = {name: config[name] for name in sorted(config.keys() - _VOLATILE) if "_token_id" not in name}
@@ -187,24 +175,3 @@ class Request:
     def code(self, name: str, flags: Flags) -> Any:
         """The user's own `model_class`, `transform` or `objective`, whether it was passed or `flags` name it."""
         return getattr(self, name) or (import_named(name, flags[name]) if name in code_flags(flags) else None)
-
-    def contents(self, flags: Flags, folder: Path) -> dict[str, str]:
-        """A digest of each local thing that `flags` or the objects stand for, in a run that writes to `folder`."""
-        found = {name: code_digest(code) for name in _CODE if (code := self.code(name, flags))}
-        if self.model is not None:
-            found |= {"model": code_digest(type(self.model)), "weights": _weights_digest(self.model)}
-        for name, split in (("train_file", "train"), ("validation_file", "validation")):
-            if flags.get(name):
-                whole = flags.get("document") == "file" or "file_format" in flags
-                files = find_files(flags[name], split, corpus_filter(flags.get("cache_dir")), whole=whole)
-                found[name] = _files_digest(file.path for file in files)
-        for name in ("dataset_name", "model_name_or_path", "config_name", "tokenizer_name"):
-            source = Path(flags.get(name) or folder).expanduser().resolve()
-            if source.is_relative_to(folder) or not source.exists():
-                continue
-            if name == "dataset_name":
-                paths = [path for path in source.rglob("[!.]*") if not path.name.startswith("cache-")]
-            else:
-                paths = [source] if source.is_file() else [p for p in source.iterdir() if is_output_file(p.name)]
-            found[name] = _files_digest(sorted(path for path in paths if path.is_file() and path.suffix != ".md"))
-        return found

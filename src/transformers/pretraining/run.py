@@ -15,18 +15,20 @@ from ..trainer_callback import TrainerCallback
 from .agreement import agree_on_start
 from .arguments import ModelArguments
 from .choice import Chooser, Start, recorded_flags
+from .code_digest import unchanged_by_use
 from .disks import Disks
 from .fitting import fit_to_tokenizer
 from .flags import part_of
+from .full_disk import explain_full_disk
 from .models import ModelBuilder, left_ordinary, load_weights, require_same_class
 from .outputs import checkpoints_in
 from .own_code import without_unasked_code
 from .plan import launch_processes, make_plan
 from .record import RunRecord
-from .report import say
-from .request import Request, mark_as_pretrained
+from .report import say, tolerant_console
+from .request import CODE, Request, cache_folder, mark_as_pretrained
 from .run_folder import RunFolder, is_torn
-from .signals import Preempted
+from .signals import Preempted, children_ending_with_parent
 from .stages import Stages
 from .team import Team
 
@@ -101,7 +103,7 @@ def pretrain(
     chooser = Chooser(request)
     launch = launch_processes(recorded_flags(chooser.flags) | chooser.flags)
     start = None
-    with ExitStack() as cleanup:
+    with ExitStack() as cleanup, tolerant_console(), children_ending_with_parent():
         team = cleanup.enter_context(closing(Team(range(launch.world_size), launch.process_index)))
         disks = Disks(team, launch.local_process_index, chooser.wanted)
         cleanup.callback(disks.keepers.close)
@@ -111,9 +113,16 @@ def pretrain(
             if start.stage == "finished":
                 return _recall(request, start)
             folder = chooser.folder = chooser.folder or RunFolder(start.path)
+            for code in filter(None, (request.model, *(request.code(name, start.resolved.values) for name in CODE))):
+                cleanup.enter_context(unchanged_by_use(code))
             return _run(request, start, folder, disks, callbacks)
         except KeyboardInterrupt as interrupt:
             interrupt.args = (_how_to_continue(start),)
+            raise
+        except Exception as error:
+            path, flags = (start.path, start.resolved.values) if start else (chooser.wanted, request.flags)
+            if explained := explain_full_disk(error, path, cache_folder(flags.get("cache_dir"))):
+                raise explained from error
             raise
 
 

@@ -8,14 +8,16 @@ import contextlib
 import os
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock
 
+from ..trainer_resume.whole_checkpoints import examine
 from ..utils.durable_files import checksum, sync
+from .folder_lock import LOCK_NAMES, acquire_lock
 from .outputs import (
     CARD_NAME,
     EARLIER_NAME,
@@ -25,6 +27,7 @@ from .outputs import (
     STATE_NAME,
     WORK_NAME,
     checkpoints_in,
+    files_in,
 )
 from .record import RunRecord, Stage
 from .report import say, warn
@@ -41,7 +44,7 @@ class RunFolder:
         self.path = path
         self.work = path / WORK_NAME
         self.staging = self.work / "staging"
-        self._lock: FileLock | None = None
+        self._lock: BaseFileLock | None = None
         self._created: list[Path] = []
         self._lasting: set[Path] = set()
 
@@ -50,24 +53,20 @@ class RunFolder:
         return self._lock is not None
 
     def lock(self) -> bool:
-        """Returns whether no other run is using the folder. The lock ends with the process, however that ends."""
+        """Returns whether no other run is using the folder."""
         created = [folder for folder in (self.work, self.path, *self.path.parents) if not folder.exists()]
         self.work.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self.work / "lock", thread_local=False)
-        try:
-            lock.acquire(blocking=False)
-        except Timeout:
-            return False
-        self._lock, self._created = lock, created
-        return True
+        self._lock, self._created = acquire_lock(self.work), created
+        return self.is_locked
 
     def release(self) -> None:
         """Unlocks the folder. If the run has written nothing, it leaves no trace."""
         if self._lock is None:
             return
         with contextlib.suppress(OSError):
-            if self._created and os.listdir(self.work) == ["lock"] and not (self.path / RECORD_NAME).exists():
-                (self.work / "lock").unlink()
+            if self._created and {*os.listdir(self.work)} <= {*LOCK_NAMES} and not (self.path / RECORD_NAME).exists():
+                for name in LOCK_NAMES:
+                    (self.work / name).unlink(missing_ok=True)
                 for folder in self._created:
                     folder.rmdir()
         self._lock.release()
@@ -99,33 +98,56 @@ class RunFolder:
         """
         Makes `record` the run in this folder, going on from `step`.
 
-        If it `replaces` another run, that one's checkpoints and results are deleted, and its model stays until there
-        is a new one. Otherwise nothing whole is deleted: what came after `step` moves into `_earlier`.
+        If it `replaces` a finished run, the checkpoints and results which that one wrote are deleted, and its model
+        stays until there is a new one. So are saves that never ended. All else that is in the way moves into `_earlier`.
         """
         earlier = RunRecord.peek(self.path)
         record.files = dict(earlier.files) if earlier else {}
+        record.checkpoints = (earlier.checkpoints if earlier else {}) | record.checkpoints
         own = [name for name in record.files if self._is_own(name, record)]
-        checkpoints = checkpoints_in(self.path)
-        if replaces:
-            results = [name for name in own if name in (*RESULT_NAMES, *_DESCRIPTIONS, STATE_NAME)]
-            record.pending = {"delete": [*(path.name for path in checkpoints), *results]}
-            if checkpoints:
-                warn(f"Deleting the checkpoints of the earlier run in {self.path}: {len(checkpoints)} in all.")
-        else:
-            later = [path for path, saved_at in checkpoints.items() if saved_at > step]
-            torn = [path.name for path in later if is_torn(path)]
-            kept = [path.name for path in later if path.name not in torn]
-            kept += own if earlier and earlier.stage != "training" else []
-            record.pending = {"delete": torn}
-            if kept:
-                aside = self._new_aside()
-                if earlier:
-                    paths = {flag: [os.path.join("..", "..", p) for p in ps] for flag, ps in earlier.paths.items()}
-                    replace(earlier, paths=paths).save(aside)
-                record.pending |= {"set_aside": kept, "into": [aside.name]}
-                say(f"What the run had saved after step {step:,} is now in {aside}. Delete it if it is not needed.")
-        record.save(self.path)
+        later = [path.name for path, saved_at in checkpoints_in(self.path).items() if replaces or saved_at > step]
+        written = [name for name in later if self._is_own_checkpoint(name, record)]
+        deleted = [name for name in written if record.checkpoints[name] is None and is_torn(self.path / name)]
+        kept = own if earlier and earlier.stage != "training" else []
+        if replaces and earlier and earlier.stage == "finished":
+            deleted = [*written, *(name for name in own if name in (*RESULT_NAMES, *_DESCRIPTIONS, STATE_NAME))]
+            kept = []
+            if written:
+                warn(f"Deleting the checkpoints of the earlier run in {self.path}: {len(written)} in all.")
+        record.pending = {"delete": deleted}
+        if kept := [name for name in later if name not in deleted] + kept:
+            aside = self._new_aside()
+            if earlier:
+                paths = {flag: [os.path.join("..", "..", p) for p in ps] for flag, ps in earlier.paths.items()}
+                replace(earlier, paths=paths).save(aside)
+            record.pending |= {"set_aside": kept, "into": [aside.name]}
+            what = "The earlier run's work" if replaces else f"What was saved after step {step:,}"
+            say(f"{what} is now in {aside}. Delete it if it is not needed.")
+        self._save(record)
         self.settle(record)
+
+    def begin_checkpoint(self, record: RunRecord, name: str) -> None:
+        """Claims the folder `name`, before anything is saved into it."""
+        if (self.path / name).exists() and not self._is_own_checkpoint(name, record):
+            (self.path / name).rename((aside := self._new_aside()) / name)
+            warn(f"{self.path / name} is not as this run wrote it. It has been kept as {aside / name}.")
+        if not (self.path / name).exists():
+            record.checkpoints[name] = None
+        self._save(record)
+
+    def note_checkpoint(self, record: RunRecord, name: str) -> None:
+        """Lists the files that the save has written. No other is ever deleted from that folder."""
+        if (files := files_in(self.path / name)) != record.checkpoints.get(name):
+            record.checkpoints[name] = files
+            self._save(record)
+
+    def rotate(self, record: RunRecord, limit: int, needed: Collection[str]) -> None:
+        """Deletes the run's oldest checkpoints beyond `limit`, except those that are `needed`."""
+        own = [path.name for path in checkpoints_in(self.path) if self._is_own_checkpoint(path.name, record)]
+        if surplus := [name for name in own if name not in needed][: max(len(own) - limit, 0)]:
+            record.pending = {"delete": surplus}
+            self._save(record)
+            self.settle(record)
 
     def publish(self, record: RunRecord, stage: Stage, is_whole: bool = False) -> None:
         """
@@ -140,9 +162,11 @@ class RunFolder:
                 warn(f"{self.path / name} was not written by this run, so it stays. The run's is run_{name}.")
         # Whoever finds the weights finds the rest.
         names = sorted(os.listdir(self.staging), key=lambda name: (".safetensors" in name, name))
-        stale = [name for name in record.files if is_whole and name not in names and self._is_own(name, record)]
+        if is_whole:
+            record.files = {name: each for name, each in record.files.items() if self._is_own(name, record)}
+        stale = [name for name in record.files if is_whole and name not in names]
         record.stage, record.pending = stage, {"delete": stale, "publish": names}
-        record.save(self.path)
+        self._save(record)
         self.settle(record)
 
     def publish_score(self, record: RunRecord) -> None:
@@ -161,12 +185,13 @@ class RunFolder:
         if not pending:
             return
         for name in pending.get("delete", ()):
-            _remove(self.path / name)
+            _remove(self.path / name, record.checkpoints.pop(name, None))
             record.files.pop(name, None)
         for name in pending.get("set_aside", ()):
             if (self.path / name).exists():
                 (self.path / name).rename(self.path / EARLIER_NAME / pending["into"][0] / name)
             record.files.pop(name, None)
+            record.checkpoints.pop(name, None)
         self._move_in(pending.get("publish", []), record)
         sync(self.path)
         record.pending = {}
@@ -191,7 +216,7 @@ class RunFolder:
     def finish(self, record: RunRecord) -> None:
         """Marks the run as finished, and clears away its scratch files."""
         for path in self.work.iterdir():
-            if path.name != "lock" and path not in self._lasting:
+            if path.name not in LOCK_NAMES and path not in self._lasting:
                 _remove(path)
         record.stage = "finished"
         record.save(self.path)
@@ -200,6 +225,20 @@ class RunFolder:
         """Whether the file is there, and as a run wrote it."""
         path = self.path / name
         return name in record.files and path.is_file() and record.files[name] in (None, checksum(path))
+
+    def _is_own_checkpoint(self, name: str, record: RunRecord) -> bool:
+        """One from which files were taken has been kept for some purpose, and is the user's from then on."""
+        path = self.path / name
+        if name not in record.checkpoints or not path.is_dir() or path.is_symlink():
+            return False
+        return {*(record.checkpoints[name] or ())} <= {*files_in(path)}
+
+    def _save(self, record: RunRecord) -> None:
+        if getattr(self._lock, "compromise", None):
+            raise ValueError(
+                f"This run stood still for so long that another may have taken {self.path}. Start it again."
+            )
+        record.save(self.path)
 
     def _new_aside(self) -> Path:
         folders = (self.path / EARLIER_NAME / str(number) for number in count(1))
@@ -214,8 +253,39 @@ def is_torn(checkpoint: Path) -> bool:
     return checkpoint.is_dir() and not (state.is_file() and state.stat().st_size)
 
 
-def _remove(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
+def find_damaged_result(folder: Path, record: RunRecord) -> str | None:
+    """How the model or the results in `folder` differ from what the run saved, if they do."""
+    # A person may edit or delete these, and a later score may replace the two splits' results.
+    free = (*_DESCRIPTIONS, *(f"run_{name}" for name in _DESCRIPTIONS), "training_args.bin", *RESULT_NAMES[1:3])
+    for name, expected in record.files.items():
+        if name not in free and not (folder / name).is_file():
+            return f"{name} is missing"
+        if name not in free and expected and checksum(folder / name) != expected:
+            return f"{name} is not as the run saved it"
+    return examine(folder) if None in record.files.values() else None
+
+
+def require_sound_weights(folder: Path, record: RunRecord) -> None:
+    """For using a run's model. Its config and its tokenizer may have been edited for that."""
+    for name, expected in record.files.items():
+        if (
+            name.endswith(".safetensors")
+            and expected
+            and (folder / name).is_file()
+            and checksum(folder / name) != expected
+        ):
+            raise ValueError(
+                f"{folder / name} is not as the run saved it. Use one of its checkpoints or, if the change is meant, "
+                f"delete {folder / RECORD_NAME}."
+            )
+
+
+def _remove(path: Path, only: list[str] | None = None) -> None:
+    """A folder that has other files than `only` stays, with those."""
+    if not path.is_dir() or path.is_symlink():
+        path.unlink(missing_ok=True)
+    elif only is None or {*files_in(path)} <= {*only}:
         shutil.rmtree(path)
     else:
-        path.unlink(missing_ok=True)
+        for name in {*files_in(path)} & {*only}:
+            (path / name).unlink()

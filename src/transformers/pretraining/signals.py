@@ -1,11 +1,12 @@
-"""The signals with which a scheduler announces the end of a job."""
+"""The end of a job: the signals with which a scheduler announces it, and the workers that must not outlast it."""
 
 import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Callable
-from contextlib import ExitStack
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 
@@ -33,6 +34,46 @@ class Signals(ExitStack):
         self.has_come = True
 
 
+def _end_with(parent: int, is_alive: Callable[[], bool] = lambda: True) -> None:
+    """Ends this process once its `parent` is gone. A worker that waits to hand over a batch would never notice."""
+
+    def watch() -> None:
+        while os.getppid() == parent and is_alive():
+            time.sleep(1)
+        os._exit(1)
+
+    if not hasattr(signal, "pthread_sigmask"):
+        return threading.Thread(target=watch, daemon=True).start()
+    # The thread must take no signal that the process may go on to block.
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+    threading.Thread(target=watch, daemon=True).start()
+    signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+# The processes in which a run is going on.
+_running: list[int] = []
+
+
+def _after_fork() -> None:
+    if _running:
+        _end_with(_running[-1])
+        _running.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+@contextmanager
+def children_ending_with_parent() -> Iterator[None]:
+    """Processes that are forked meanwhile, such as those that tokenize, end with this one, even if it is killed."""
+    _running.append(os.getpid())
+    try:
+        yield
+    finally:
+        del _running[-1:]
+
+
 def outlive_signals(worker: int = 0, then: Callable[[int], None] | None = None) -> None:
     """
     For a data loader's worker. Schedulers signal all processes of a job, and a dead worker would end its parent before
@@ -44,7 +85,10 @@ def outlive_signals(worker: int = 0, then: Callable[[int], None] | None = None) 
             pass
         os._exit(0)
 
-    if hasattr(signal, "sigwaitinfo") and (parent := multiprocessing.parent_process()):
+    if parent := multiprocessing.parent_process():
+        # It may not have been forked.
+        _end_with(os.getppid(), parent.is_alive)
+    if hasattr(signal, "sigwaitinfo") and parent:
         signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
         threading.Thread(target=await_parent, args=(parent.pid,), daemon=True).start()
     if then is not None:

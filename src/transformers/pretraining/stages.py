@@ -3,6 +3,7 @@
 import json
 import math
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +43,9 @@ from .tokenizer_choice import given_tokenizer, stand_in_tokenizer
 from .trainer import PretrainingTrainer
 
 
+_PREPARED = ("tokenizer-", "validation-", "trained-")
+
+
 class Stages:
     """All processes go through the stages together. Only one that has locked the `folder` publishes anything."""
 
@@ -53,12 +57,13 @@ class Stages:
         # Where the run's own config and tokenizer are, once it has saved any.
         self.saved = str(start.path) if start.stage == "trained" else start.checkpoint
         self.builder = ModelBuilder(plan.model, request.code("model_class", asdict(plan.model)))
-        self.text = RunText(plan, request, self.record, folder)
+        self.text = RunText(plan, request, self.record, folder, start.resolved.origin)
         self.metrics: dict[str, float] = {}
 
     def _objective(self, tokenizer: PreTrainedTokenizerBase, config: Any) -> Objective:
         flags = self.plan.objective
-        objective = build_objective(asdict(flags), self.request.code("objective", asdict(flags)), tokenizer)
+        settings = asdict(flags) | {"byte_sentinels": self.record.plan.get("byte_sentinels")}
+        objective = build_objective(settings, self.request.code("objective", asdict(flags)), tokenizer)
         check_positions(config, max(flags.max_seq_length, objective.lengths(flags.max_seq_length)[1]))
         return objective
 
@@ -106,11 +111,13 @@ class Stages:
 
         # Each finds what those before it have made. A node may have a cache of its own.
         plan.corpus.overwrite_cache &= is_leader
+        level = partial(self.disks.level, self.folder.work, lambda name: name.parts[0].startswith(_PREPARED))
+        level()
         for is_its_turn in (team.rank == 0, team.rank > 0 and is_leader, not is_leader):
             with team.failing_together():
                 if is_its_turn:
                     self._prepare_text(tokenizer)
-            self.disks.level(self.folder.work, lambda name: name.parts[0].startswith(("tokenizer-", "validation-")))
+            level()
         say(self.data.summary())
         if isinstance(self.data.train, LaneRows):
             self._report_lanes(self.data.train.lanes)
@@ -156,6 +163,7 @@ class Stages:
         self.trainer = PretrainingTrainer(
             self.objective,
             self.record,
+            self.folder,
             self._take_over,
             run=plan.run,
             disks=self.disks,
@@ -249,10 +257,8 @@ class Stages:
         )
         if self.folder.is_locked:
             trainer.state.save_to_json(str(self.folder.staging / STATE_NAME))
-            if args.push_to_hub:
-                # Trainer has copied these from a checkpoint, to upload them.
-                record.files |= {path.name: None for path in self.folder.staging.iterdir()}
             self.folder.publish(record, "trained", is_whole=True)
+            trainer.keep_only_the_best()
 
     def recall_training(self) -> None:
         """In place of `train`, when an earlier process has done that."""
@@ -282,7 +288,7 @@ class Stages:
         elif folder.is_locked:
             folder.publish_score(self.record)
         if args.do_train and args.push_to_hub:
-            trainer.push_folder()
+            trainer.push_result()
         if folder.is_locked and args.do_train:
             folder.finish(self.record)
         self.team.wait()

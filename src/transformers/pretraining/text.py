@@ -36,7 +36,9 @@ from .plan import Plan
 from .record import RunRecord
 from .report import say
 from .request import Request, corpus_filter
+from .resolving import Origin
 from .run_folder import RunFolder
+from .trained_text import TrainedText
 from .transformed_stream import TransformedStream, mixed_passages, shuffled_passages
 
 
@@ -47,17 +49,22 @@ _TEXT_SOURCES = ("train_file", "validation_file", "dataset_name", "train_dataset
 class RunText:
     """Each stage is done when it is first needed, and what is slow to do again is kept in the run's folder."""
 
-    def __init__(self, plan: Plan, request: Request, record: RunRecord, folder: RunFolder) -> None:
+    def __init__(
+        self, plan: Plan, request: Request, record: RunRecord, folder: RunFolder, origin: Origin | None
+    ) -> None:
         self.plan, self.request, self.folder = plan, request, folder
         self.transform = request.code("transform", asdict(plan.run))
-        self._transform_version = record.contents.get("transform", "")
+        self._transform_version = digest(record.contents.get("transform"), record.exact_contents.get("transform"))
+        self._trained = TrainedText(record, origin, folder, plan.model.cache_dir)
+        self._keeps_repeats = not record.trains or bool(record.plan.get("trains_on_repeats"))
         self.lanes = record.plan.get("lanes") or plan.run.stream_lanes
         self._transformed_tables: dict[Split, Split] = {}
         args = plan.training
         self.seed = args.seed if args.data_seed is None else args.data_seed
         if args.data_seed == 0:
             self.seed = record.plan.get("shuffle_seed", 0)
-        sources = [(record.contents.get(name), record.objects.get(name)) for name in _TEXT_SOURCES]
+        known = (record.contents, record.exact_contents, record.objects)
+        sources = [each.get(name) for name in _TEXT_SOURCES for each in known]
         flags = [record.plan.get(name) for name in (*asdict(plan.corpus), "transform")]
         self._key = digest(sources, flags, self.seed)
         if (name := plan.corpus.dataset_name) and folder.path.is_relative_to(Path(name).resolve()):
@@ -70,10 +77,16 @@ class RunText:
         model, request = self.plan.model, self.request
         skip = corpus_filter(model.cache_dir)
         corpus = load_text_corpus(
-            self.plan.corpus, model.cache_dir, model.token, request.train_dataset, request.eval_dataset, skip
+            self.plan.corpus,
+            model.cache_dir,
+            model.token,
+            request.train_dataset,
+            request.eval_dataset,
+            skip,
+            self._keeps_repeats,
         )
         say(corpus.summary())
-        return corpus
+        return self._trained.leave_out(corpus)
 
     def transformed(self, texts: Split) -> Split:
         if self.transform is None:
@@ -151,7 +164,7 @@ class RunText:
 
         train = packer.train() if trains else None
         if self.plan.training.do_train and is_stream(self.corpus.validation):
-            key = digest(self._key, length, sorted(tokenizer.get_vocab().items()))
+            key = digest(self._key, length, sorted(tokenizer.get_vocab().items()), sorted(self._trained.lists))
             folder = self.folder.prepared(f"validation-{key}", write_validation, lasts=True)
             validation = list(np.load(folder / "rows.npy"))
             packer.validation_rows = json.loads((folder / "sources.json").read_bytes())

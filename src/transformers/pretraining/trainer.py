@@ -1,6 +1,9 @@
 """The Trainer of [`pretrain`]: it knows of the run, and counts its tokens."""
 
+import os
+import re
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,17 +16,24 @@ from ..trainer import DEFAULT_PROGRESS_CALLBACK
 from ..trainer_callback import PrinterCallback, TrainerCallback, TrainerControl, TrainerState
 from ..trainer_non_finite import NonFiniteLossCallback
 from ..trainer_resume.changes import Changes, Differences
-from ..trainer_utils import PREFIX_CHECKPOINT_DIR, TrainOutput
+from ..trainer_utils import PREFIX_CHECKPOINT_DIR, HubStrategy, TrainOutput
 from ..training_args import TrainingArguments
 from ..utils import hf_api
+from ..utils.hub import PushInProgress
 from .families import family_of
+from .hub_files import checkpoint_files, fill_outbox, model_files, result_files
 from .objectives.base import Objective, ObjectiveCollator
 from .operations import COUNTED_TYPES, Operations, peak_of_run
+from .outputs import files_in
 from .parallel_trainer import ParallelTrainer
 from .recipes import head_rate
 from .record import RunRecord
 from .report import Bars, LogLines, say
+from .run_folder import RunFolder
 from .tuned_init.t5 import has_t5_blocks
+
+
+_TRAINING_STATE = re.compile(r"data_state|rng_state|optimizer|pytorch_model_fsdp|global_step|\.")
 
 
 class _AfterFirstStep(TrainerCallback):
@@ -37,6 +47,14 @@ class _AfterFirstStep(TrainerCallback):
         if not self.is_done:
             self.is_done = True
             self.action()
+
+
+class _AfterSave(TrainerCallback):
+    def __init__(self, action: Callable[[], None]) -> None:
+        self.action = action
+
+    def on_save(self, *args: Any, **kwargs: Any) -> None:
+        self.action()
 
 
 class _FlagChanges(Changes):
@@ -99,6 +117,8 @@ class PretrainingTrainer(ParallelTrainer):
             The task.
         record (`RunRecord`):
             The run's record. Each checkpoint gets a copy, so that it can be resumed wherever it is taken.
+        folder (`RunFolder`):
+            The run's folder. It deletes old checkpoints in place of [`Trainer`], which would go by their names.
         take_over (`Callable`):
             Called once training is known to work, and before anything is saved.
 
@@ -106,14 +126,22 @@ class PretrainingTrainer(ParallelTrainer):
     """
 
     _resume_changes: _FlagChanges
+    push_in_progress: Any
 
-    def __init__(self, objective: Objective, record: RunRecord, take_over: Callable[[], None], **kwargs: Any) -> None:
-        self.objective, self.record = objective, record
+    def __init__(
+        self, objective: Objective, record: RunRecord, folder: RunFolder, take_over: Callable[[], None], **kwargs: Any
+    ) -> None:
+        self.objective, self.record, self.folder = objective, record, folder
+        self._limit, kwargs["args"].save_total_limit = kwargs["args"].save_total_limit or 0, None
+        self._model_files: list[str] = []
+        self._uploads: dict[Path, Future] = {}
         self._take_over = _AfterFirstStep(take_over)
         self._bars, self._family = Bars(), family_of(record.model_type)
         # In this order, a first step whose loss is not finite takes nothing over.
         callbacks = [_non_finite_guard(kwargs["args"]), self._take_over, *(kwargs.pop("callbacks", None) or ())]
         callbacks += [_ZeroGradients()] if self._family.has_experts else []
+        # Last, so that the files which other callbacks add to a checkpoint go with it.
+        callbacks.append(_AfterSave(self._tidy_checkpoints))
         super().__init__(data_collator=ObjectiveCollator(objective), callbacks=callbacks, **kwargs)
         self.remove_callback(PrinterCallback if self.args.disable_tqdm else DEFAULT_PROGRESS_CALLBACK)
         if not self.args.disable_tqdm:
@@ -199,33 +227,81 @@ class PretrainingTrainer(ParallelTrainer):
         if not self._resume_changes.are_flags_named:
             super()._compare_with_checkpoint(args)
 
+    @property
+    def _checkpoint_name(self) -> str:
+        return f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}"
+
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
-        paths = {flag: [f"../{path}" for path in paths] for flag, paths in self.record.paths.items()}
-        tokens = self._count_tokens()
+        paths = {flag: [os.path.join("..", path) for path in paths] for flag, paths in self.record.paths.items()}
+        totals: dict[str, float] = {"tokens": self._count_tokens()}
         self._checkpoint_record = replace(
-            self.record, stage="checkpoint", totals={"tokens": tokens}, paths=paths, files={}
+            self.record, stage="checkpoint", totals=totals, paths=paths, files={}, checkpoints={}
         )
+        if self.folder.is_locked:
+            self.folder.begin_checkpoint(self.record, self._checkpoint_name)
+        self.team.wait()
         try:
             super()._save_checkpoint(model, trial)
         finally:
             self._checkpoint_record = None
+        if self.folder.is_locked:
+            self.folder.note_checkpoint(self.record, self._checkpoint_name)
+
+    def _tidy_checkpoints(self) -> None:
+        if self.folder.is_locked:
+            self.folder.note_checkpoint(self.record, self._checkpoint_name)
+            if self._limit > 0:
+                best = Path(self.state.best_model_checkpoint or "").name
+                self.folder.rotate(self.record, self._limit, [self._checkpoint_name, best])
+
+    def keep_only_the_best(self) -> None:
+        """Under a limit of one, the newest checkpoint stayed beside the best only for a resume."""
+        if self._limit == 1 and self.state.best_model_checkpoint:
+            self.folder.rotate(self.record, 1, [Path(self.state.best_model_checkpoint).name])
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         super().save_model(output_dir, _internal_call)
         if self._checkpoint_record is not None and output_dir and self.args.should_save:
             Path(output_dir).mkdir(exist_ok=True)
+            # Other processes may have begun to add their parts of the training state.
+            self._model_files = [name for name in files_in(Path(output_dir)) if not _TRAINING_STATE.match(name)]
             self._checkpoint_record.save(Path(output_dir))
 
-    def push_folder(self) -> None:
-        """Uploads the run's folder as it is. `push_to_hub` would write the model and a card into it again."""
+    def _upload(self, folder: Path, files: dict[str, str], message: str, place: str | None = None) -> Future:
+        self._uploads = {outbox: job for outbox, job in self._uploads.items() if not job.done()}
+        outbox = fill_outbox(self.folder.work, folder, files, self._uploads)
+        job = hf_api().upload_folder(
+            repo_id=str(self.hub_model_id),
+            folder_path=str(outbox),
+            path_in_repo=place,
+            commit_message=message,
+            token=self.args.hub_token,
+            revision=self.args.hub_revision,
+            run_as_future=True,
+        )
+        self._uploads[outbox] = job
+        return job
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        """[`Trainer`] would copy the model over whatever is in the run's folder, and upload all that is there."""
+        strategy, folder = self.args.hub_strategy, Path(checkpoint_folder)
+        if not self.is_world_process_zero() or strategy == HubStrategy.END:
+            return
+        jobs: Any = [job for job in self._uploads.values() if not job.done()]
+        if jobs and not self.args.hub_always_push:
+            return
+        self.callback_handler.on_push_begin(self.args, self.state, self.control)
+        message = f"Step {self.state.global_step:,} of pretraining"
+        jobs.append(self._upload(folder, model_files(self._model_files), message))
+        if strategy != HubStrategy.EVERY_SAVE:
+            files = checkpoint_files(files_in(folder), bool(self.record.plan.get("streaming")))
+            place = folder.name if strategy == HubStrategy.ALL_CHECKPOINTS else "last-checkpoint"
+            jobs.append(self._upload(folder, files, f"{message}, to resume from", place))
+        self.push_in_progress = PushInProgress(jobs)
+
+    def push_result(self) -> None:
+        """Uploads the files that the record lists."""
         self.callback_handler.on_push_begin(self.args, self.state, self.control)
         if self.is_world_process_zero():
             self._finish_current_push()
-            hf_api().upload_folder(
-                repo_id=str(self.hub_model_id),
-                folder_path=str(self.args.output_dir),
-                commit_message="Pretraining is finished",
-                token=self.args.hub_token,
-                revision=self.args.hub_revision,
-                ignore_patterns=["_*", f"{PREFIX_CHECKPOINT_DIR}-*"],
-            )
+            self._upload(self.folder.path, result_files(self.record), "Pretraining is finished").result()
