@@ -121,6 +121,13 @@ class FlagsTest(PretrainCase):
             with self.subTest(flags=flags), patch("torch.accelerator.is_available", return_value=has_gpu):
                 self.assertIs(hardware_defaults(flags)["fast_training"], expected)
 
+    def test_processes_on_a_mac_train_together_on_its_cpu(self):
+        self.enterContext(patch("torch.accelerator.is_available", return_value=True))
+        self.enterContext(patch("torch.backends.mps.is_available", return_value=True))
+        for processes in (1, 2):
+            with patch.dict("os.environ", LOCAL_RANK="0", WORLD_SIZE=str(processes)):
+                self.assertEqual(hardware_defaults({})["use_cpu"], processes > 1)
+
     def test_overrides_reach_the_values_that_derive_from_them(self):
         changes = ",num_layers=2, feed_forward_proj=gated-gelu,tie_word_embeddings=false"
         config = self.train(config_overrides=MODEL["config_overrides"] + changes).model.config

@@ -101,7 +101,12 @@ class ParallelTrainer(DenoisingTrainer):
         return epochs, per_epoch, *others, max_steps
 
     def _new_data_progress(self, dataloader: Any) -> Any:
-        return self._progress or super()._new_data_progress(dataloader)
+        if self._progress is not None:
+            return self._progress
+        progress = super()._new_data_progress(dataloader)
+        # A run's noise follows from its flags alone.
+        progress.follows_generators = False
+        return progress
 
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
         prepared = super()._prepare_for_training(*args, **kwargs)

@@ -119,6 +119,8 @@ def derive(given: Flags, objects: Collection[str] = (), model_type: str = "t5") 
 def hardware_defaults(flags: Flags) -> Flags:
     """What is chosen anew each time that a run starts, since it may come back on another machine."""
     has_accelerator = torch.accelerator.is_available() or is_torch_xla_available()
+    # Processes cannot share a Mac's GPU, so they train together on its CPU.
+    has_accelerator &= not (torch.backends.mps.is_available() and int(os.environ.get("WORLD_SIZE", 1)) > 1)
     has_cuda = torch.cuda.is_available() and not flags.get("use_cpu")
     has_bf16 = has_cuda and torch.cuda.is_bf16_supported(including_emulation=False)
     return {

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from .checksums import CHECKSUMS_NAME, find_changed_file
-from .safe_saves import agree_on_checkpoint, clear_aside, find_gap, list_saves, move_aside, order_for_deletion
+from .safe_saves import agree_on_checkpoint, clear_aside, find_gap, list_saves, move_aside
 from .whole_checkpoints import examine, find_damage, find_newest_whole, require_whole
 
 
@@ -15,7 +15,6 @@ __all__ = [
     "find_damage",
     "find_whole_checkpoint",
     "finish_save",
-    "order_for_deletion",
 ]
 
 

@@ -64,11 +64,11 @@ def agree_on_checkpoint(choice: str) -> str:
     return min(names, key=lambda name: int(name.rpartition("-")[2]))
 
 
-def order_for_deletion(checkpoints: list[str]) -> tuple[list[str], set[str]]:
-    """`checkpoints` as they are, since one that looks torn may be the user's own; and the last whole one, if any."""
+def find_last_whole(checkpoints: list[str]) -> str | None:
+    """Of `checkpoints`, which are oldest first."""
     usable = [path for path in checkpoints if not find_damage(path)]
     whole = [path for path in usable if not find_gap(Path(path))] or usable
-    return checkpoints, set(whole[-1:])
+    return whole[-1] if whole else None
 
 
 def _unseal(checkpoint: Path, seals: Sequence[str]) -> None:
