@@ -1,6 +1,6 @@
 """Turns a loss that was averaged over one micro-batch into its share of the loss of the whole optimizer step."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -61,9 +61,9 @@ def scale_loss(loss: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     return torch.where(weight > 0, loss, 0.0) * weight
 
 
-def overrides_compute_loss(trainer: "Trainer") -> bool:
-    """Whether a subclass, or the instance, has a `compute_loss` of its own."""
-    return sum("compute_loss" in vars(holder) for holder in (trainer, *type(trainer).__mro__)) > 1
+def overrides(trainer: "Trainer", method: str) -> bool:
+    """Whether a subclass, or the instance, has a `method` of its own."""
+    return sum(method in vars(holder) for holder in (trainer, *type(trainer).__mro__)) > 1
 
 
 class Step:
@@ -123,6 +123,9 @@ class ModelLossWeigher:
     def forget(self, model: nn.Module) -> None:
         """The next forward pass is watched again, since the model may have been changed or replaced."""
         self.step: Step | None = None
+        # Given the model's loss and the weighed one, returns one of them. It is set by a caller that knows what becomes
+        # of the result of `compute_loss`.
+        self.choose: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] | None = None
         model = unwrap_peft_model(getattr(model, "_orig_mod", model))
         self.declared = declared_mean_loss(model)
         if self.declared is None and getattr(model, "accepts_loss_kwargs", False):
@@ -142,7 +145,7 @@ class ModelLossWeigher:
         if self.declared is not None:
             return model(**inputs), Reduction("mean" if self.declared else "scaled")
         together = step is not None and step.is_spread and self._can_count(trainer, step)
-        return self.watch.run(_call, model, inputs, count, trainer.args.device, together)
+        return self.watch.run(_call, model, inputs, count, step.batches if step else (), trainer.args.device, together)
 
     def weigh(
         self, trainer: "Trainer", loss: torch.Tensor, reduction: Reduction | None, inputs: Any, count: Any
@@ -150,14 +153,25 @@ class ModelLossWeigher:
         """What the model would have returned had it divided a sum by the count of the whole step."""
         if reduction is None or reduction.kind != "mean":
             return loss
-        step, counting, shifts = self._step_of(count), reduction.counting, trainer._loss_shifts_labels
+        return self.pass_on(trainer, loss, self._share(trainer, loss, reduction.counting, inputs, count))
+
+    def pass_on(self, trainer: "Trainer", loss: torch.Tensor, weighed: torch.Tensor) -> torch.Tensor:
+        """`weighed`, unless a subclass may go on to train on something else than the result of `compute_loss`."""
+        if self.choose is not None:
+            return self.choose(loss, weighed)
+        is_overridden = overrides(trainer, "compute_loss") or overrides(trainer, "training_step")
+        return loss if is_overridden and loss.requires_grad else weighed
+
+    def _share(
+        self, trainer: "Trainer", loss: torch.Tensor, counting: Counting | None, inputs: Any, count: Any
+    ) -> torch.Tensor:
+        step, shifts = self._step_of(count), trainer._loss_shifts_labels
         if step is None or counting is None or not self._can_count(trainer, step):
             return weigh_mean_loss(loss, inputs, count, shifts, trainer.args.n_gpu)
         if counting == Counting("labels", "labels", counting.ndim, shifted=shifts):
             return weigh_mean_loss(loss, inputs, count, shifts)  # Trainer has counted these already.
         parts = len(step.batches) * (trainer.args.world_size // trainer.get_tp_size() if step.is_spread else 1)
-        # By way of `count`, so that a trace of the caller sees a loss that is scaled.
-        return scale_loss(loss, step.weight(trainer, counting) / torch.full_like(torch.as_tensor(count), parts))
+        return scale_loss(loss, step.weight(trainer, counting) / parts)
 
     def _step_of(self, count: Any) -> Step | None:
         """`None` if `compute_loss` was called with a count of the caller's own."""
@@ -166,7 +180,9 @@ class ModelLossWeigher:
     @staticmethod
     def _can_count(trainer: "Trainer", step: Step) -> bool:
         # A subclass may call `compute_loss` on only some processes, which must then not wait for the others.
-        return step.can_count and trainer.args.n_gpu <= 1 and not (step.is_spread and overrides_compute_loss(trainer))
+        return (
+            step.can_count and trainer.args.n_gpu <= 1 and not (step.is_spread and overrides(trainer, "compute_loss"))
+        )
 
 
 def _call(model: nn.Module, inputs: Any) -> Any:

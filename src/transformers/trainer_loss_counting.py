@@ -1,13 +1,13 @@
 """Reads from a watched forward pass what its loss averages over, as a rule that counts the same in any batch."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
 
-from .trainer_loss_tracing import COUNT, SHIFTED, WEIGHTS, LossTrace, Term
+from .trainer_loss_tracing import PICKED, SHIFTED, WEIGHTS, LossTrace, Term
 
 
 @dataclass(frozen=True)
@@ -55,37 +55,47 @@ class Reduction:
     """
     How a loss is reduced: `"scaled"` by `num_items_in_batch`, a `"sum"`, a `"mean"` over what `counting` counts, or
     `"unknown"`. `doubt` says of the loss why accumulated batches may still differ from one large batch.
+    `adds_router_loss` marks a scaled loss to which the library's model has added a router loss that is not scaled.
     """
 
     kind: Literal["scaled", "sum", "mean", "unknown"]
     counting: Counting | None = None
     doubt: str | None = None
+    adds_router_loss: bool = False
 
 
-def find_reduction(trace: LossTrace, loss: Any, inputs: Mapping[str, Any]) -> Reduction:
-    """How `loss`, which was computed from `inputs` under `trace`, is reduced."""
-    terms = trace.terms(loss)
+def find_reduction(
+    trace: LossTrace, loss: Any, inputs: Mapping[str, Any], others: Sequence[Mapping[str, Any]] = ()
+) -> Reduction:
+    """How `loss`, which was computed from `inputs` under `trace`, is reduced. `others` are the step's batches."""
+    terms = () if trace.has_branches else trace.terms(loss) or ()
     kinds = {term.kind for term in terms}
-    if kinds == {"scaled"}:
-        return Reduction("scaled")
-    if "scaled" in kinds or COUNT in trace.sources(loss):
-        return Reduction("scaled", doubt="is only in part divided by `num_items_in_batch`")
+    is_users = any(term.is_users for term in terms)
+    if kinds == {"scaled"} or (kinds == {"scaled", "router"} and not is_users):
+        return Reduction("scaled", adds_router_loss="router" in kinds)
+    if "scaled" in kinds:
+        return Reduction("unknown", doubt="is only in part divided by `num_items_in_batch`")
     if kinds == {"sum"}:
         return Reduction("sum")
-    unknown = Reduction("unknown", doubt="is not clearly a sum or a mean over the batch")
-    averages = [term for term in terms if term.kind != "constant"]
+    averages = [term for term in terms if term.kind not in ("constant", "router")]
     if not averages or kinds & {"sum", "total"}:
-        return unknown
+        return Reduction("unknown", doubt="is not clearly a sum or a mean over the batch")
 
     # A cross-entropy over labels is the main term, if there is one.
-    for term in sorted(averages, key=lambda term: term.ignore_index is None):
-        if (counting := _match(term, inputs)) is not None:
-            if all(_is_multiple(other.items, counting(inputs)) for other in averages):
-                return Reduction("mean", counting)
-            return Reduction("mean", counting, "has terms that average over different things")
-    if "mean" not in kinds:
-        return unknown
-    return Reduction("mean", count_rows(inputs), "averages over something that cannot be counted in advance")
+    averages.sort(key=lambda term: term.ignore_index is None)
+    matches = [_match(term, inputs) for term in averages]
+    countings = list(dict.fromkeys(filter(None, matches)))
+    # Rows and elements may go together, and so do the starts and ends of answers.
+    is_alike = all(PICKED not in term.sources for term in averages) or {c.unit for c in countings} == {"positions"}
+    if None not in matches and (len(countings) == 1 or (is_alike and _are_proportional(countings, others))):
+        return Reduction("mean", countings[0])
+    doubt = (
+        "has terms that average over different things" if countings else "averages over what the batch does not show"
+    )
+    # No weight is exact. Of the library's own models it is known all the same that they take means.
+    if is_users or not (countings or "mean" in kinds):
+        return Reduction("unknown", doubt=doubt)
+    return Reduction("mean", countings[0] if countings else count_rows(inputs), doubt)
 
 
 def count_rows(inputs: Mapping[str, Any]) -> Counting | None:
@@ -99,6 +109,10 @@ def count_rows(inputs: Mapping[str, Any]) -> Counting | None:
 
 def _match(term: Term, inputs: Mapping[str, Any]) -> Counting | None:
     counts = {counting: counting(inputs) for counting in _candidates(term, inputs)}
+    # Items that were picked must be counted by what picked them, and others must not, whatever this batch allows.
+    if PICKED in term.sources or (term.ignore_index is None and term.kind == "mean"):
+        is_picked = PICKED in term.sources
+        counts = {each: n for each, n in counts.items() if (each.unit in ("labels", "positions")) == is_picked}
     for counting, count in counts.items():
         if count is not None and math.isclose(term.items, count, rel_tol=1e-5, abs_tol=1e-3):
             return counting
@@ -107,6 +121,13 @@ def _match(term: Term, inputs: Mapping[str, Any]) -> Counting | None:
     if term.ignore_index is None:
         fitting.sort(key=lambda counting: counting.unit != ("labels" if "mask" in counting.key else "elements"))
     return fitting[0] if fitting and term.kind == "mean" else None
+
+
+def _are_proportional(countings: Sequence[Counting], batches: Sequence[Mapping[str, Any]]) -> bool:
+    """Whether all `countings` give each of the batches the same share."""
+    counts = torch.tensor([[float(counting(batch) or 0) for batch in batches] for counting in countings])
+    shares = counts / counts.sum(1, keepdim=True)
+    return torch.allclose(shares, shares[0])
 
 
 def _candidates(term: Term, inputs: Mapping[str, Any]) -> Iterator[Counting]:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from .trainer_accumulation import Step, overrides_compute_loss, scale_loss
+from .trainer_accumulation import Step, overrides, scale_loss
 from .trainer_loss_counting import Counting, Reduction
 from .trainer_loss_watch import LossWatch
 
@@ -32,9 +32,23 @@ class StepLossWeigher:
         """The next step is watched again, since the model may have been changed or replaced."""
         self.watch: LossWatch | None = None
 
+    def on_save(self) -> None:
+        """See `LossWatch.on_save`."""
+        if self.watch is not None:
+            self.watch.on_save()
+
     def compute_loss(self, trainer: "Trainer", model: nn.Module, inputs: Any, count: Any) -> torch.Tensor:
         """The loss of `trainer.compute_loss`, such that `training_step` makes it the micro-batch's due share."""
+        inner, is_overridden = trainer._loss_weigher, overrides(trainer, "compute_loss")
+        inner.choose = None if is_overridden else _take_weighed
+        try:
+            return self._compute_loss(trainer, model, inputs, count, is_overridden)
+        finally:
+            inner.choose = None
 
+    def _compute_loss(
+        self, trainer: "Trainer", model: nn.Module, inputs: Any, count: Any, is_overridden: bool
+    ) -> torch.Tensor:
         def forward(model: nn.Module, inputs: Any) -> Any:
             return trainer.compute_loss(model, inputs, num_items_in_batch=count)
 
@@ -45,9 +59,17 @@ class StepLossWeigher:
         if not isinstance(inputs, Mapping):  # A subclass may take batches of any type.
             return forward(model, inputs)
         is_divided = count is None or not trainer.model_accepts_loss_kwargs
-        is_overridden = overrides_compute_loss(trainer)
         if not is_overridden and (not is_divided or inner.declared is False):
             return forward(model, inputs)
+
+        held: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+        def hold(loss: torch.Tensor, weighed: torch.Tensor) -> torch.Tensor:
+            """The subclass gets the model's own loss, until it is known what it does with it."""
+            # A batch without labels has no mean. The factor shows the trace a loss that needs no further weight.
+            loss = torch.where(weighed == 0, weighed, loss)
+            held.append((loss, weighed))
+            return loss * torch.ones_like(torch.as_tensor(count)).flatten()[0]
 
         calls = inner.calls
         if not is_overridden and inner.declared:
@@ -56,7 +78,17 @@ class StepLossWeigher:
             loss = forward(model, inputs)
         else:
             self.watch = self.watch or self._make_watch(trainer, step, is_overridden)
-            loss, reduction = self.watch.run(forward, model, inputs, count, trainer.args.device, step.is_spread)
+            if (known := self.watch.known(model, step.is_spread)) is None:
+                inner.choose = hold
+            elif known.kind == "scaled":
+                inner.choose = _take_weighed
+            device = trainer.args.device
+            loss, reduction = self.watch.run(forward, model, inputs, count, step.batches, device, step.is_spread)
+        if reduction.kind == "scaled":
+            # The subclass is linear in what was held back, so this is what it would have made of the weighed losses.
+            for own, weighed in (pair for pair in held if pair[0].requires_grad):
+                if (factor := torch.autograd.grad(loss, own, create_graph=True, allow_unused=True)[0]) is not None:
+                    loss = loss + (factor * (weighed - own)).sum()
 
         steps = len(step.batches)
         if reduction.kind == "mean" and reduction.counting is not None:
@@ -86,3 +118,7 @@ class StepLossWeigher:
         )
         steps = {len(step.batches), trainer.args.gradient_accumulation_steps} - {1}
         return LossWatch(f"`{type(trainer).__name__}.compute_loss`", advice, steps, trainer._loss_weigher.watch)
+
+
+def _take_weighed(loss: torch.Tensor, weighed: torch.Tensor) -> torch.Tensor:
+    return weighed

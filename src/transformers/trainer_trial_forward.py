@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from .trainer_loss_tracing import is_library
+
 
 def hides_forward(model: nn.Module) -> bool:
     """Whether `model` runs compiled, or in threads of its own."""
@@ -18,6 +20,21 @@ def hides_forward(model: nn.Module) -> bool:
         or "_orig_mod" in module._modules
         for module in model.modules()
     )
+
+
+def can_run_uncompiled(model: nn.Module) -> bool:
+    """Whether a real pass can be watched. One that the backward pass repeats would be repeated compiled."""
+    return hasattr(torch.compiler, "set_stance") and not any(
+        isinstance(module, nn.DataParallel) or getattr(module, "gradient_checkpointing", False)
+        for module in model.modules()
+    )
+
+
+def has_users_hooks(model: nn.Module) -> bool:
+    """Whether an extra pass would call a hook from outside the library."""
+    hooks = [nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks]
+    hooks += [each for module in model.modules() for each in (module._forward_pre_hooks, module._forward_hooks)]
+    return any(not is_library(getattr(hook, "func", hook).__module__) for each in hooks for hook in each.values())
 
 
 @contextmanager

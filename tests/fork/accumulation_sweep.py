@@ -52,6 +52,8 @@ TASKS = {
     "ctc/mean": "CTC",
     "ctc/sum": "CTC",
     "speech": "SPEECH_SEQ_2_SEQ",
+    "causal/routers": "CAUSAL_LM",
+    "seq2seq/routers": "SEQ_TO_SEQ_CAUSAL_LM",
 }
 
 
@@ -88,6 +90,14 @@ def build(task, name):
     config.num_labels = 1 if task.endswith("regression") else 2 if task == "answers" else CLASSES
     if task == "causal" and hasattr(config, "is_decoder"):
         config.is_decoder = True
+    if task.endswith("routers"):
+        text = config.get_text_config()
+        if not any("router" in key for key in vars(text)):
+            raise LookupError("no routers")
+        for each in (config, text):
+            each.output_router_logits, each.router_aux_loss_coef = True, 0.5
+            each.encoder_sparse_step = each.decoder_sparse_step = 1
+            each.expert_capacity = ROWS * LENGTH * 4  # No token is dropped.
     if task.startswith("ctc"):
         config.ctc_loss_reduction = task[4:]
     with torch.device("meta"):
@@ -137,7 +147,8 @@ def make_rows(task, model):
         else:
             row["labels"] = torch.where(ragged < 0, ragged, ragged % CLASSES) if task == "tokens" else ragged
         rows.append(row)
-    return rows
+    # A router loss depends on which rows share a batch, so there all batches are alike.
+    return rows[::4] * 4 if task.endswith("routers") else rows
 
 
 def compare(task, name):

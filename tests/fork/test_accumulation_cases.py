@@ -4,22 +4,25 @@ import torch
 from parameterized import parameterized
 from torch import nn
 
+from tests.fork.accumulation_sweep import compare
 from tests.trainer.accumulation_helper import (
     BERT,
     COUNT,
     LOGGER,
     LOSSES,
     AccumulationCase,
+    OwnLoss,
     Tagger,
-    cross_entropy,
     make_model,
     make_rows,
     one_step,
     whole_batch,
 )
 from transformers import (
+    BertForPreTraining,
     T5ForConditionalGeneration,
     Trainer,
+    TrainingArguments,
     VisionEncoderDecoderConfig,
     VisionEncoderDecoderModel,
     ViTConfig,
@@ -108,11 +111,12 @@ class AccumulationCasesTest(AccumulationCase):
     def test_compiled_loss_function(self, name):
         self.assert_accumulates(Tagger(torch.compile(LOSSES[name], backend="eager", fullgraph=True)), make_rows())
 
-    def test_terms_over_different_things_keep_their_scale_with_a_warning(self):
-        model = Tagger(lambda x, y, _: x[:, 0, 0].square().mean() + cross_entropy(x, y))
+    def test_library_model_with_terms_over_different_things_keeps_its_scale(self):
+        model = BertForPreTraining(make_model("bert").config)
+        rows = [{**row, "next_sentence_label": n % 2} for n, row in enumerate(make_rows())]
         with self.assertLogs(LOGGER, "WARNING"):
-            loss = one_step(model, make_rows(), 4, 4)[0]
-        self.assertAlmostEqual(loss / whole_batch(model, make_rows())[0], 1, delta=0.1)
+            loss = one_step(model, rows, 4, 4)[0]
+        self.assertAlmostEqual(loss / whole_batch(model, rows)[0], 1, delta=0.01)
 
     def test_loss_that_is_divided_in_part_is_left_alone_with_one_warning(self):
         model = Tagger(lambda x, y, kwargs: LOSSES["divides"](x, y, kwargs) + x.square().mean())
@@ -130,6 +134,76 @@ class AccumulationCasesTest(AccumulationCase):
                 return (loss + term) / 2
 
         self.assert_accumulates(make_model("bert"), make_rows(), trainer_class=AddsATerm, evaluate=False)
+
+    @parameterized.expand([(OwnLoss,), (Trainer,)])
+    def test_compiled_model_runs_once_a_batch(self, base):
+        calls = []
+
+        class Counts(base):
+            def compute_loss(self, *args, **kwargs):
+                calls.append("compute_loss")
+                return super().compute_loss(*args, **kwargs)
+
+        model, rows = make_model("plain"), make_rows()
+        expected = whole_batch(model, rows)
+        model.register_forward_hook(torch.compiler.disable(lambda *_: calls.append("hook")))
+        self.assert_same_step(
+            one_step(model, rows, 4, 4, Counts, evaluate=False, torch_compile_backend="eager"), expected
+        )
+        self.assertEqual(calls, ["compute_loss", "hook"] * 4)
+        calls.clear()
+        self.assert_same_step(one_step(model, rows, 4, 4, evaluate=False, torch_compile_backend="eager"), expected)
+        self.assertEqual(calls, ["hook"] * 4)
+
+    def test_compute_loss_runs_once_a_batch_under_data_parallel(self):
+        calls = []
+
+        class Parallel(OwnLoss):
+            def _wrap_model(self, model, *args, **kwargs):
+                return nn.DataParallel(model)
+
+            def compute_loss(self, *args, **kwargs):
+                calls.append(None)
+                return super().compute_loss(*args, **kwargs)
+
+        self.assert_accumulates(make_model("plain"), make_rows(), trainer_class=Parallel, evaluate=False)
+        self.assertEqual(len(calls), 4)
+
+    def test_resume_is_exact_although_compiled_code_draws_other_masks(self):
+        class Draws(nn.Module):
+            def forward(self, hidden):
+                return hidden * torch.rand(2)[int(torch.compiler.is_compiling())]
+
+        folder, weights = self.get_auto_remove_tmp_dir(), []
+        options = {"max_steps": 2, "save_steps": 1, "gradient_accumulation_steps": 2, "per_device_train_batch_size": 4}
+        for checkpoint in (None, f"{folder}/checkpoint-1"):
+            torch.manual_seed(0)
+            model = Tagger(LOSSES["plain"], Draws())
+            args = TrainingArguments(folder, torch_compile_backend="eager", use_cpu=True, **options)
+            OwnLoss(model, args, train_dataset=make_rows()).train(checkpoint)
+            weights.append(model.layers[0].weight)
+        self.assertTrue(torch.equal(*weights))
+
+    def test_training_step_that_divides_by_hand_is_not_divided_again(self):
+        class OwnStep(Trainer):
+            def training_step(self, model, inputs, num_items_in_batch=None):
+                loss = self.compute_loss(model, inputs, num_items_in_batch=num_items_in_batch) / 4
+                loss.backward()
+                return loss.detach()
+
+        self.assert_accumulates(make_model("llama_classifier"), make_rows("classifier"), trainer_class=OwnStep)
+
+    @parameterized.expand(
+        [
+            ("causal", "JetMoeForCausalLM"),
+            ("causal", "Qwen3MoeForCausalLM"),
+            ("multimodal", "Qwen3VLMoeForConditionalGeneration"),
+            ("seq2seq", "SwitchTransformersForConditionalGeneration"),
+            ("seq2seq", "NllbMoeForConditionalGeneration"),
+        ]
+    )
+    def test_router_losses(self, task, name):
+        self.assertEqual(compare(f"{task}/routers", name)[0], "exact")
 
     def test_model_that_an_earlier_run_wrapped_in_autocast(self):
         from accelerate.utils import convert_outputs_to_fp32

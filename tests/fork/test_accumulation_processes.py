@@ -41,7 +41,15 @@ def step_each_case():
     return [one_step(make_model(name), make_rows(name), 2, 4, each, ddp_backend="gloo") for name, each in CASES]
 
 
+def step_with_routers():
+    return one_step(make_model("mixtral"), make_rows()[-1:] * 16, 2, 4, ddp_backend="gloo")
+
+
 class TwoProcessesTest(AccumulationCase):
+    def test_router_loss_counts_once(self):
+        expected = whole_batch(make_model("mixtral"), make_rows()[-1:] * 16)
+        self.assert_same_step(on_ranks(2, step_with_routers)[0], expected)
+
     def test_each_case_equals_one_batch(self):
         results = on_ranks(2, step_each_case)[0]
         for (name, trainer_class), (loss, gradient, eval_loss) in zip(CASES, results, strict=True):

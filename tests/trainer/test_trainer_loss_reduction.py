@@ -43,12 +43,15 @@ class LossReductionTest(TestCasePlus):
 
     @parameterized.expand(
         [
-            ("unknown", lambda x, y, _: cross_entropy(x, y, reduction="none").sum()),
-            ("mean", lambda x, y, _: cross_entropy(x, y) + x[:, 0, 0].mean()),
-            ("scaled", lambda x, y, kwargs: LOSSES["divides"](x, y, kwargs) + x.mean()),
+            (lambda x, y, _: cross_entropy(x, y, reduction="none").sum(),),
+            (lambda x, y, _: cross_entropy(x, y) + x[:, 0, 0].mean(),),
+            (lambda x, y, kwargs: LOSSES["divides"](x, y, kwargs) + x.mean(),),
+            (lambda x, y, _: cross_entropy(x, y, reduction="sum") * (1 / len(y)),),
+            (lambda x, y, _: cross_entropy(x, y) * len(y),),
+            (lambda x, y, _: cross_entropy(x, y).sqrt(),),
+            (lambda x, y, _: cross_entropy(x, y) + x.max(),),
+            (lambda x, y, _: sum(cross_entropy(*row) for row in zip(x, y)),),
         ]
     )
-    def test_loss_that_cannot_be_weighed_exactly_is_doubted(self, kind, loss):
-        reduction = self.reduction_of(Tagger(loss))
-        self.assertEqual(reduction.kind, kind)
-        self.assertIsNotNone(reduction.doubt)
+    def test_anything_else_is_unknown(self, loss):
+        self.assertEqual(self.reduction_of(Tagger(loss)).kind, "unknown")
