@@ -15,14 +15,15 @@ def encode_seq2seq_batch(
     return_tensors: str | None = None,
     truncation: bool | str = True,
     *,
-    label_pad_token_id: int | None = None,
+    label_pad_token_id: int | None = -100,
     **kwargs: Any,
 ) -> BatchEncoding:
     """
     Encodes `src_texts` as inputs and `tgt_texts` as `labels`, each with the special tokens of its own side.
 
     Targets are cut at `max_target_length`, or else at `max_length` like the sources. Their padding is
-    `label_pad_token_id` if that is given. All other arguments go to the tokenizer's `__call__`.
+    `label_pad_token_id`, which by default stays out of the loss; `None` keeps the padding token. All other arguments go
+    to the tokenizer's `__call__`.
     """
     is_batch = isinstance(src_texts, (list, tuple)) and not kwargs.get("is_split_into_words")
     if is_batch and isinstance(tgt_texts, (list, tuple)) and len(src_texts) != len(tgt_texts):
@@ -45,6 +46,16 @@ def encode_seq2seq_batch(
     is_single = not (labels and isinstance(labels[0], list))
     batch.update(BatchEncoding({"labels": labels}, tensor_type=return_tensors, prepend_batch_axis=is_single))
     return batch
+
+
+def set_languages(tokenizer: Any, src_lang: str | None, tgt_lang: str | None, has_targets: bool) -> None:
+    """Gives a multilingual tokenizer the languages that are not `None`. It keeps its own for the others."""
+    if src_lang is not None:
+        tokenizer.src_lang = src_lang
+    if tgt_lang is not None:
+        tokenizer.tgt_lang = tgt_lang
+    if has_targets and tokenizer.src_lang is not None and tokenizer.tgt_lang is None:
+        raise ValueError("The language of `tgt_texts` is not known. Pass `tgt_lang`, or set `tokenizer.tgt_lang`.")
 
 
 def _fill_padding(ids: Any, mask: Any, value: int) -> Any:

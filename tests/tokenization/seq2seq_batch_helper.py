@@ -9,11 +9,16 @@ class Seq2SeqBatchTesterMixin:
 
     def test_each_side_has_its_own_language(self):
         tokenizer = self.make_tokenizer()
-        batch = self.prepare(tokenizer)
+        batch = self.prepare(tokenizer, label_pad_token_id=None)
         for key, code in zip(("input_ids", "labels"), self.codes):
             for row in batch[key]:
                 self.assertEqual(set(tokenizer.convert_ids_to_tokens(row)) & set(self.codes), {code})
         self.assertEqual(dict(batch), dict(tokenizer(SOURCES, text_target=TARGETS, padding=True)))
+
+    def test_languages_default_to_the_tokenizers_own(self):
+        tokenizer = self.make_tokenizer()
+        tokenizer.src_lang, tokenizer.tgt_lang = self.languages
+        self.assertEqual(tokenizer.prepare_seq2seq_batch(SOURCES, tgt_texts=TARGETS), self.prepare(tokenizer))
 
     def test_lengths(self):
         tokenizer = self.make_tokenizer()
@@ -25,12 +30,12 @@ class Seq2SeqBatchTesterMixin:
         tokenizer = self.make_tokenizer()
         tokenizer.pad_token = tokenizer.eos_token
         short, long = self.prepare(tokenizer, padding=False)["labels"]
-        padded = self.prepare(tokenizer, label_pad_token_id=-100)["labels"]
+        padded = self.prepare(tokenizer)["labels"]
         self.assertEqual(padded, [short + [-100] * (len(long) - len(short)), long])
 
     def test_single_text(self):
         tokenizer = self.make_tokenizer()
-        labels = self.prepare(tokenizer, "a", "b", label_pad_token_id=-100)["labels"]
+        labels = self.prepare(tokenizer, "a", "b")["labels"]
         self.assertEqual(self.prepare(tokenizer, "a", "b", return_tensors="np")["labels"].tolist(), [labels])
 
     def test_without_targets(self):

@@ -22,6 +22,10 @@ class MBart50Seq2SeqBatchTest(Seq2SeqBatchTesterMixin, TestCasePlus):
     def make_tokenizer(self):
         return MBart50Tokenizer(vocab=[(piece, -1.0) for piece in ("<unk>", "<s>", "</s>", "▁a", "▁b")])
 
+    def test_target_language_is_not_guessed(self):
+        with self.assertRaisesRegex(ValueError, "tgt_lang"):
+            self.make_tokenizer().prepare_seq2seq_batch(SOURCES, tgt_texts=TARGETS)
+
 
 @require_sentencepiece
 class M2M100Seq2SeqBatchTest(Seq2SeqBatchTesterMixin, TestCasePlus):

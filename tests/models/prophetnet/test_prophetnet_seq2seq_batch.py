@@ -19,15 +19,15 @@ class ProphetNetSeq2SeqBatchTest(TestCasePlus):
         tokenizer = self.make_tokenizer()
         batch = tokenizer.prepare_seq2seq_batch(["a b", "b"], ["b", "a a a"])
         inputs = {"input_ids": [[3, 4, 2], [4, 2, 0]], "attention_mask": [[1, 1, 1], [1, 1, 0]]}
-        self.assertEqual(dict(batch), {**inputs, "labels": [[4, 2, 0, 0], [3, 3, 3, 2]]})
+        self.assertEqual(dict(batch), {**inputs, "labels": [[4, 2, -100, -100], [3, 3, 3, 2]]})
         self.assertEqual(dict(tokenizer.prepare_seq2seq_batch(["a b", "b"])), inputs)
 
     @require_torch
     def test_positional_arguments_and_label_padding(self):
         prepare = self.make_tokenizer().prepare_seq2seq_batch
-        batch = prepare(["a b a"], ["b"], 3, 4, "max_length", "pt", True, label_pad_token_id=-100)
+        batch = prepare(["a b a"], ["b"], 3, 4, "max_length", "pt", True, label_pad_token_id=0)
         self.assertEqual(batch["input_ids"].tolist(), [[3, 4, 2]])
-        self.assertEqual(batch["labels"].tolist(), [[4, 2, -100, -100]])
+        self.assertEqual(batch["labels"].tolist(), [[4, 2, 0, 0]])
 
     @parameterized.expand(
         [

@@ -16,7 +16,7 @@ class ProphetNetTokenizerSeq2SeqBatch(ProphetNetTokenizer):
         return_tensors: str | None = None,
         truncation: bool | str = True,
         *,
-        label_pad_token_id: int | None = None,
+        label_pad_token_id: int | None = -100,
         **kwargs: Any,
     ) -> BatchEncoding:
         """
@@ -41,8 +41,8 @@ class ProphetNetTokenizerSeq2SeqBatch(ProphetNetTokenizer):
                 `"pt"` or `"np"` for tensors instead of lists.
             truncation (`bool` or `str`, *optional*, defaults to `True`):
                 How both sides are cut, as in `__call__`. With `False`, long texts stay too long for the model.
-            label_pad_token_id (`int`, *optional*):
-                What labels are padded with, instead of the padding token. Pass -100 to keep padding out of the loss.
+            label_pad_token_id (`int`, *optional*, defaults to -100):
+                What labels are padded with. The default stays out of the loss; `None` means the padding token.
             kwargs (*optional*):
                 Passed to `__call__` for both sides.
 

@@ -1,7 +1,7 @@
 from typing import Any
 
 from ...tokenization_python import BatchEncoding
-from ...tokenization_seq2seq_batch import encode_seq2seq_batch
+from ...tokenization_seq2seq_batch import encode_seq2seq_batch, set_languages
 from .tokenization_seamless_m4t import SeamlessM4TTokenizer
 
 
@@ -9,12 +9,12 @@ class SeamlessM4TTokenizerSeq2SeqBatch(SeamlessM4TTokenizer):
     def prepare_seq2seq_batch(
         self,
         src_texts: list[str],
-        src_lang: str = "eng",
+        src_lang: str | None = None,
         tgt_texts: list[str] | None = None,
-        tgt_lang: str = "fra",
+        tgt_lang: str | None = None,
         *args: Any,
         **kwargs: Any,
     ) -> BatchEncoding:
-        """Sets both languages and encodes the batch. The other arguments are those of `encode_seq2seq_batch`."""
-        self.src_lang, self.tgt_lang = src_lang, tgt_lang
+        """The languages default to the tokenizer's own. The other arguments are those of `encode_seq2seq_batch`."""
+        set_languages(self, src_lang, tgt_lang, tgt_texts is not None)
         return encode_seq2seq_batch(self, src_texts, tgt_texts, *args, **kwargs)
