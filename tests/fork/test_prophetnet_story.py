@@ -67,10 +67,12 @@ def test_texts_far_too_long_train_and_generate_with_one_warning(tokenizer, tmp_p
     assert len(result.predictions) == 2 and np.isfinite(result.metrics["test_loss"])
 
 
-def test_the_model_learns_to_generate_its_targets(tokenizer, tmp_path):
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+def test_the_model_learns_to_generate_its_targets(tokenizer, tmp_path, smoothing):
     rows = [{"src_texts": f"{word} " * (2 + i), "tgt_texts": text} for i, (word, text) in enumerate(SUMMARIES.items())]
-    prepare_options = {"max_target_length": 56, "label_pad_token_id": -100}
+    prepare_options = {"max_target_length": 56}
     options = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "generation_max_length": 10}
+    options["label_smoothing_factor"] = smoothing
     trainer = make_trainer(tokenizer, tmp_path, rows, prepare_options, max_steps=40, learning_rate=1e-2, **options)
     trainer.train()
     assert trainer.evaluate()["eval_exact_match"] == 1
