@@ -123,6 +123,7 @@ class ModelLossWeigher:
     def forget(self, model: nn.Module) -> None:
         """The next forward pass is watched again, since the model may have been changed or replaced."""
         self.step: Step | None = None
+        self.is_trainers_step = False  # Whether Trainer's own `training_step` is in use, also by way of `super()`.
         # Given the model's loss and the weighed one, returns one of them. It is set by a caller that knows what becomes
         # of the result of `compute_loss`.
         self.choose: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] | None = None
@@ -153,25 +154,25 @@ class ModelLossWeigher:
         """What the model would have returned had it divided a sum by the count of the whole step."""
         if reduction is None or reduction.kind != "mean":
             return loss
-        return self.pass_on(trainer, loss, self._share(trainer, loss, reduction.counting, inputs, count))
+        step, counting, shifts = self._step_of(count), reduction.counting, trainer._loss_shifts_labels
+        is_counted = counting is None or counting == Counting("labels", "labels", counting.ndim, shifted=shifts)
+        if not is_counted and counting is not None and step is not None and self._can_count(trainer, step):
+            parts = len(step.batches) * (trainer.args.world_size // trainer.get_tp_size() if step.is_spread else 1)
+            return self.pass_on(trainer, loss, scale_loss(loss, step.weight(trainer, counting) / parts))
+        # Trainer's count of labels has to do. It is also the number of targets of a regression.
+        is_regression = (
+            counting is not None and counting.unit == "elements" and inputs[counting.key].is_floating_point()
+        )
+        if reduction.is_users and not (is_counted or is_regression):
+            return loss
+        return self.pass_on(trainer, loss, weigh_mean_loss(loss, inputs, count, shifts, trainer.args.n_gpu))
 
     def pass_on(self, trainer: "Trainer", loss: torch.Tensor, weighed: torch.Tensor) -> torch.Tensor:
         """`weighed`, unless a subclass may go on to train on something else than the result of `compute_loss`."""
         if self.choose is not None:
             return self.choose(loss, weighed)
-        is_overridden = overrides(trainer, "compute_loss") or overrides(trainer, "training_step")
-        return loss if is_overridden and loss.requires_grad else weighed
-
-    def _share(
-        self, trainer: "Trainer", loss: torch.Tensor, counting: Counting | None, inputs: Any, count: Any
-    ) -> torch.Tensor:
-        step, shifts = self._step_of(count), trainer._loss_shifts_labels
-        if step is None or counting is None or not self._can_count(trainer, step):
-            return weigh_mean_loss(loss, inputs, count, shifts, trainer.args.n_gpu)
-        if counting == Counting("labels", "labels", counting.ndim, shifted=shifts):
-            return weigh_mean_loss(loss, inputs, count, shifts)  # Trainer has counted these already.
-        parts = len(step.batches) * (trainer.args.world_size // trainer.get_tp_size() if step.is_spread else 1)
-        return scale_loss(loss, step.weight(trainer, counting) / parts)
+        has_own_step = overrides(trainer, "training_step") and not self.is_trainers_step
+        return loss if loss.requires_grad and (has_own_step or overrides(trainer, "compute_loss")) else weighed
 
     def _step_of(self, count: Any) -> Step | None:
         """`None` if `compute_loss` was called with a count of the caller's own."""

@@ -55,13 +55,15 @@ class Reduction:
     """
     How a loss is reduced: `"scaled"` by `num_items_in_batch`, a `"sum"`, a `"mean"` over what `counting` counts, or
     `"unknown"`. `doubt` says of the loss why accumulated batches may still differ from one large batch.
-    `adds_router_loss` marks a scaled loss to which the library's model has added a router loss that is not scaled.
+    `adds_router_loss` marks a scaled loss to which the library's model has added a router loss that is not scaled, and
+    `is_users` a mean that code outside the library has made.
     """
 
     kind: Literal["scaled", "sum", "mean", "unknown"]
     counting: Counting | None = None
     doubt: str | None = None
     adds_router_loss: bool = False
+    is_users: bool = False
 
 
 def find_reduction(
@@ -88,7 +90,7 @@ def find_reduction(
     # Rows and elements may go together, and so do the starts and ends of answers.
     is_alike = all(PICKED not in term.sources for term in averages) or {c.unit for c in countings} == {"positions"}
     if None not in matches and (len(countings) == 1 or (is_alike and _are_proportional(countings, others))):
-        return Reduction("mean", countings[0])
+        return Reduction("mean", countings[0], is_users=is_users)
     doubt = (
         "has terms that average over different things" if countings else "averages over what the batch does not show"
     )

@@ -17,7 +17,7 @@ COUNT, WEIGHTS, UNSEEN = "<count>", "<weights>", "<unseen>"
 SHIFTED, PICKED, MIXED = "<shifted>", "<picked>", "<mixed>"
 
 # Between a reduction and the loss, only these are known. Whatever else is done there makes the loss unknown.
-_COPIES = {"to", "float", "double", "type_as", "clone", "contiguous", "view", "reshape", "squeeze", "unsqueeze"}
+_COPIES = {"to", "cuda", "float", "type_as", "clone", "contiguous", "view", "reshape", "squeeze", "unsqueeze"}
 _ADDITIONS = {"add", "iadd", "radd", "sub", "isub", "rsub", "neg", "stack", "sum"}
 _PRODUCTS = {"mul", "multiply", "imul", "rmul"}
 _DIVISIONS = {"div", "divide", "true_divide", "truediv", "itruediv"}
@@ -229,7 +229,9 @@ class LossTrace(TorchFunctionMode):
             return True
         return not self._numbers and not self._count_is_number
 
-    def _reduce(self, name: str, args: tuple, kwargs: dict, output: torch.Tensor, caller: FrameType) -> Any:
+    def _reduce(
+        self, name: str, args: tuple, kwargs: dict, output: torch.Tensor, caller: FrameType
+    ) -> tuple[Term, ...] | None:
         """The terms of `output`, if the operation is known."""
         operands = list(_tensors((args, kwargs)))
         first = self._terms.get(operands[0])
@@ -247,9 +249,7 @@ class LossTrace(TorchFunctionMode):
         if name in _ADDITIONS and not kwargs.get("alpha"):
             return self.terms(operands)
         if name == "mean":  # Of a stack, whose length may be the number of rows.
-            return (
-                first if operands[0].numel() == 1 or all(term.kind not in ("sum", "total") for term in first) else None
-            )
+            return None if operands[0].numel() > 1 and self._kinds(operands[0]) & {"sum", "total"} else first
         if name in ("clamp", "clamp_min", "long", "int") and WEIGHTS not in sources:  # Of a count.
             return first
         if name in _DIVISIONS | _PRODUCTS and len(args) == 2 and not kwargs:
@@ -263,7 +263,7 @@ class LossTrace(TorchFunctionMode):
         """For the functions of `torch.nn.functional` that take a `reduction`."""
         weights = kwargs.get("weight")
         if kwargs["reduction"] == "sum" or kwargs.get("size_average") is False:
-            return None if self.sources(weights) - {WEIGHTS} else (Term("sum", sources=self.sources(args[1])),)
+            return None if self.sources(weights) - {WEIGHTS} else (Term("sum"),)
         scores, target = args[:2]
         sources = self.sources(target) | (self.sources(scores) & {PICKED})
         if name == "ctc_loss":
@@ -295,7 +295,8 @@ class LossTrace(TorchFunctionMode):
         if not by and not in_library and not has_sums:
             if divides or all(right is not literal for literal in caller.f_code.co_consts):
                 self.divisors.add(float(right if divides else 1 / right))
-        if is_constant and not (in_library and has_sums) or (in_library and not by and not has_sums):
+        # The library multiplies a mean only by constants, but it may divide a sum by the size of the batch.
+        if (not has_sums) if in_library and not by else is_constant:
             return terms
         if not divides or not kinds <= {"sum", "total"} or WEIGHTS in by:
             return None
@@ -305,8 +306,7 @@ class LossTrace(TorchFunctionMode):
                 return (Term("ratio", number, sources),)
             if number in self._widths or self._numbers.get(number) not in ({"size"}, {"count"}):
                 return None
-            return (
-                Term("mean", number, sources | {PICKED} if "count" in self._numbers[number] else sources - {PICKED}),
-            )
+            sources = sources | {PICKED} if "count" in self._numbers[number] else sources - {PICKED}
+            return (Term("mean", number, sources),)
         # A divisor that was itself added up here is a count of something in this batch.
         return (Term("mean", right.detach().clone(), by | {PICKED}),) if self._kinds(right) == {"total"} else None

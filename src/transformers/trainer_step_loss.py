@@ -39,16 +39,12 @@ class StepLossWeigher:
 
     def compute_loss(self, trainer: "Trainer", model: nn.Module, inputs: Any, count: Any) -> torch.Tensor:
         """The loss of `trainer.compute_loss`, such that `training_step` makes it the micro-batch's due share."""
-        inner, is_overridden = trainer._loss_weigher, overrides(trainer, "compute_loss")
-        inner.choose = None if is_overridden else _take_weighed
         try:
-            return self._compute_loss(trainer, model, inputs, count, is_overridden)
+            return self._compute_loss(trainer, model, inputs, count)
         finally:
-            inner.choose = None
+            trainer._loss_weigher.choose = None
 
-    def _compute_loss(
-        self, trainer: "Trainer", model: nn.Module, inputs: Any, count: Any, is_overridden: bool
-    ) -> torch.Tensor:
+    def _compute_loss(self, trainer: "Trainer", model: nn.Module, inputs: Any, count: Any) -> torch.Tensor:
         def forward(model: nn.Module, inputs: Any) -> Any:
             return trainer.compute_loss(model, inputs, num_items_in_batch=count)
 
@@ -59,6 +55,7 @@ class StepLossWeigher:
         if not isinstance(inputs, Mapping):  # A subclass may take batches of any type.
             return forward(model, inputs)
         is_divided = count is None or not trainer.model_accepts_loss_kwargs
+        is_overridden = overrides(trainer, "compute_loss")
         if not is_overridden and (not is_divided or inner.declared is False):
             return forward(model, inputs)
 
@@ -81,7 +78,7 @@ class StepLossWeigher:
             if (known := self.watch.known(model, step.is_spread)) is None:
                 inner.choose = hold
             elif known.kind == "scaled":
-                inner.choose = _take_weighed
+                inner.choose = lambda loss, weighed: weighed
             device = trainer.args.device
             loss, reduction = self.watch.run(forward, model, inputs, count, step.batches, device, step.is_spread)
         if reduction.kind == "scaled":
@@ -118,7 +115,3 @@ class StepLossWeigher:
         )
         steps = {len(step.batches), trainer.args.gradient_accumulation_steps} - {1}
         return LossWatch(f"`{type(trainer).__name__}.compute_loss`", advice, steps, trainer._loss_weigher.watch)
-
-
-def _take_weighed(loss: torch.Tensor, weighed: torch.Tensor) -> torch.Tensor:
-    return weighed
