@@ -33,7 +33,7 @@ class TokenIdCheck:
         self.note(inputs)
         model = _model(trainer)
         # Other models may give an id another meaning, such as the place of an image.
-        is_librarys = type(model).forward.__module__.startswith("transformers.models.")
+        is_librarys = str(type(model).forward.__module__).startswith("transformers.models.")
         is_plain = is_librarys and not getattr(getattr(model, "config", None), "sub_configs", True)
         if self._checks_all is None:
             self._checks_all = is_plain and 0 < _size(model, "input") < _tokenizer_size(trainer)

@@ -34,7 +34,8 @@ def has_users_hooks(model: nn.Module) -> bool:
     """Whether an extra pass would call a hook from outside the library."""
     hooks = [nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks]
     hooks += [each for module in model.modules() for each in (module._forward_pre_hooks, module._forward_hooks)]
-    return any(not is_library(getattr(hook, "func", hook).__module__) for each in hooks for hook in each.values())
+    functions = [getattr(hook, "func", hook) for each in hooks for hook in each.values()]
+    return not all(is_library(getattr(function, "__module__", None)) for function in functions)
 
 
 @contextmanager

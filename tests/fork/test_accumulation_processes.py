@@ -10,6 +10,7 @@ from tests.trainer.accumulation_helper import (
     whole_batch,
 )
 from tests.trainer.ranks_helper import on_ranks
+from tests.trainer.test_trainer_router_loss import make_mixtral
 from transformers import Trainer
 
 
@@ -42,12 +43,12 @@ def step_each_case():
 
 
 def step_with_routers():
-    return one_step(make_model("mixtral"), make_rows()[-1:] * 16, 2, 4, ddp_backend="gloo")
+    return one_step(make_mixtral(), make_rows()[-1:] * 16, 2, 4, ddp_backend="gloo")
 
 
 class TwoProcessesTest(AccumulationCase):
     def test_router_loss_counts_once(self):
-        expected = whole_batch(make_model("mixtral"), make_rows()[-1:] * 16)
+        expected = whole_batch(make_mixtral(), make_rows()[-1:] * 16)
         self.assert_same_step(on_ranks(2, step_with_routers)[0], expected)
 
     def test_each_case_equals_one_batch(self):

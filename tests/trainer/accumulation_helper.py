@@ -36,7 +36,6 @@ for side in ("encoder", "decoder"):
     PROPHETNET |= {f"num_{side}_layers": 1, f"num_{side}_attention_heads": 2, f"{side}_ffn_dim": 32}
 FULL = {"attention_type": "original_full"}
 SWITCH = {"num_experts": 2, "router_jitter_noise": 0.0}
-ROUTED = {"num_key_value_heads": 2, "output_router_logits": True, "router_aux_loss_coef": 0.5}
 
 MODELS = {
     "bert": (AutoModelForMaskedLM, "bert", BERT),
@@ -53,7 +52,6 @@ MODELS = {
     "switch_transformers": (AutoModelForSeq2SeqLM, "switch_transformers", T5 | SWITCH),
     "llama_classifier": (AutoModelForSequenceClassification, "llama", BERT | {"num_labels": VOCAB}),
     "llama": (AutoModelForCausalLM, "llama", BERT),
-    "mixtral": (AutoModelForCausalLM, "mixtral", BERT | ROUTED),
     "big_bird_decoder": (AutoModelForCausalLM, "big_bird", BERT | FULL | {"sep_token_id": 3, "is_decoder": True}),
 }
 

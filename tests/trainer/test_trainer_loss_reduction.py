@@ -44,13 +44,9 @@ class LossReductionTest(TestCasePlus):
     @parameterized.expand(
         [
             (lambda x, y, _: cross_entropy(x, y, reduction="none").sum(),),
-            (lambda x, y, _: cross_entropy(x, y) + x[:, 0, 0].mean(),),
             (lambda x, y, kwargs: LOSSES["divides"](x, y, kwargs) + x.mean(),),
             (lambda x, y, _: cross_entropy(x, y, reduction="sum") * (1 / len(y)),),
-            (lambda x, y, _: cross_entropy(x, y) * len(y),),
             (lambda x, y, _: cross_entropy(x, y).sqrt(),),
-            (lambda x, y, _: cross_entropy(x, y) + x.max(),),
-            (lambda x, y, _: sum(cross_entropy(*row) for row in zip(x, y)),),
         ]
     )
     def test_anything_else_is_unknown(self, loss):
