@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import torch
 
-from .trainer_loss_tracing import PICKED, SHIFTED, WEIGHTS, LossTrace, Term
+from .trainer_loss_tracing import CUT, PICKED, SHIFTED, WEIGHTS, LossTrace, Term
 
 
 @dataclass(frozen=True)
@@ -112,8 +112,10 @@ def count_rows(inputs: Mapping[str, Any]) -> Counting | None:
 def _match(term: Term, inputs: Mapping[str, Any]) -> Counting | None:
     counts = {counting: counting(inputs) for counting in _candidates(term, inputs)}
     # Items that were picked must be counted by what picked them, and others must not, whatever this batch allows.
-    if PICKED in term.sources or (term.ignore_index is None and term.kind == "mean"):
+    if term.sources & {PICKED, CUT} or (term.ignore_index is None and term.kind == "mean"):
         is_picked = PICKED in term.sources
+        if is_picked and CUT in term.sources:
+            return None
         counts = {each: n for each, n in counts.items() if (each.unit in ("labels", "positions")) == is_picked}
     for counting, count in counts.items():
         if count is not None and math.isclose(term.items, count, rel_tol=1e-5, abs_tol=1e-3):
@@ -138,7 +140,7 @@ def _candidates(term: Term, inputs: Mapping[str, Any]) -> Iterator[Counting]:
     is_direct = WEIGHTS not in term.sources
     keys = [key for key in inputs if key in term.sources and (is_direct or "label" in key)]
     keys = [key for key in keys if isinstance(inputs[key], torch.Tensor) and inputs[key].ndim > 0]
-    shifts = (True, False) if SHIFTED in term.sources else (False, True)
+    shifts = [SHIFTED in term.sources, SHIFTED not in term.sources][: 1 if term.is_users else 2]
     masks = (is_direct, not is_direct) if "attention_mask" in term.sources else (False,)
     weights = None if term.class_weights is None else tuple(term.class_weights.tolist())
     for key in sorted(keys, key=lambda key: ("label" not in key, "mask" in key)):

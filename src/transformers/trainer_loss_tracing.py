@@ -13,8 +13,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 # What a tensor may be computed from, beside the keys of the batch. `UNSEEN` is compiled code or another thread.
 COUNT, WEIGHTS, UNSEEN = "<count>", "<weights>", "<unseen>"
-# What was done to it: integers were cut to `[..., 1:]`; a mask picked items; rows were dropped, pooled or rescaled.
-SHIFTED, PICKED, MIXED = "<shifted>", "<picked>", "<mixed>"
+# Integers were cut to `[..., 1:]`, or in another way; a mask picked items; rows were dropped, pooled or rescaled.
+SHIFTED, CUT, PICKED, MIXED = "<shifted>", "<cut>", "<picked>", "<mixed>"
 
 # Between a reduction and the loss, only these are known. Whatever else is done there makes the loss unknown.
 _COPIES = {"to", "cuda", "float", "type_as", "clone", "contiguous", "view", "reshape", "squeeze", "unsqueeze"}
@@ -79,14 +79,21 @@ def _caller() -> FrameType:
     return frame
 
 
+def _is_literal(number: Any, caller: FrameType) -> bool:
+    return any(number is literal for literal in caller.f_code.co_consts)
+
+
 def _marks(name: str, args: tuple, kwargs: dict, is_users: bool) -> set[str]:
     """What an operation does to the items of its first argument."""
     index = () if name != "getitem" else args[1] if isinstance(args[1], tuple) else (args[1],)
     if name in ("masked_select", "nonzero") or any(part.dtype == torch.bool for part in _tensors(index)):
         return {PICKED}
     marks = set()
-    if len(index) > 1 and isinstance(index[-1], slice) and index[-1].start == 1 and not args[0].is_floating_point():
-        marks.add(SHIFTED)
+    if len(index) > 1 and isinstance(index[-1], (int, slice)) and not args[0].is_floating_point():
+        if getattr(index[-1], "start", None) == 1:
+            marks.add(SHIFTED)
+        if is_users and index[-1] not in (slice(1, None), slice(None)):
+            marks.add(CUT)
     dim = kwargs.get("dim", args[1] if len(args) > 1 and name not in ("split", "chunk") else 0)
     cuts_rows = bool(index) and isinstance(index[0], (int, slice)) and index[0] != slice(None)
     joins_rows = name in _ALONG_A_DIMENSION | {"unbind", "split", "chunk", "narrow", "select"} and any(
@@ -138,7 +145,7 @@ class LossTrace(TorchFunctionMode):
         """The reductions that the tensors in `value` add up, or `None` if one of them is anything else."""
         found: list[Term] = []
         for tensor in _tensors(value):
-            sources = self.sources(tensor) - {SHIFTED, PICKED}
+            sources = self.sources(tensor) - {SHIFTED, CUT, PICKED}
             if self._terms.get(tensor):
                 found += self._terms[tensor]
             elif tensor.numel() != 1 or sources - {WEIGHTS}:
@@ -185,7 +192,7 @@ class LossTrace(TorchFunctionMode):
                 sources |= {MIXED}
                 self.has_branches |= name in ("lt", "le", "gt", "ge") and WEIGHTS in sources and outputs[0].ndim == 0
             if name == "linear" and outputs[0].ndim > 1 and len(outputs[0]) in self._rows:
-                sources -= {MIXED, PICKED}  # That was inside the model, which goes on with all rows.
+                sources -= {MIXED, CUT, PICKED}  # That was inside the model, which goes on with all rows.
         elif is_users and name not in _COPIES:
             terms = tuple(replace(term, is_users=True) for term in terms)
         for tensor in outputs:
@@ -225,8 +232,8 @@ class LossTrace(TorchFunctionMode):
         if isinstance(factor, torch.Tensor):
             if factor.numel() != 1 or self.sources(factor):
                 return factor.numel() == 1 and self.sources(factor) == {WEIGHTS}
-        elif any(factor is literal for literal in caller.f_code.co_consts):
-            return True
+        elif _is_literal(factor, caller):
+            return type(factor) is not int or factor not in self._numbers  # Python shares its small integers.
         return not self._numbers and not self._count_is_number
 
     def _reduce(
@@ -293,7 +300,7 @@ class LossTrace(TorchFunctionMode):
             return None if divides else (Term("constant"),)
         has_sums = any(term.kind == "sum" or (term.kind == "total" and WEIGHTS in term.sources) for term in terms)
         if not by and not in_library and not has_sums:
-            if divides or all(right is not literal for literal in caller.f_code.co_consts):
+            if divides or not _is_literal(right, caller):
                 self.divisors.add(float(right if divides else 1 / right))
         # The library multiplies a mean only by constants, but it may divide a sum by the size of the batch.
         if (not has_sums) if in_library and not by else is_constant:
@@ -304,7 +311,8 @@ class LossTrace(TorchFunctionMode):
             number, sources = float(right), self.sources(left)
             if in_library:
                 return (Term("ratio", number, sources),)
-            if number in self._widths or self._numbers.get(number) not in ({"size"}, {"count"}):
+            is_ambiguous = number in self._widths or _is_literal(right, caller)
+            if is_ambiguous or self._numbers.get(number) not in ({"size"}, {"count"}):
                 return None
             sources = sources | {PICKED} if "count" in self._numbers[number] else sources - {PICKED}
             return (Term("mean", number, sources),)

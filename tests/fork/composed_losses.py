@@ -68,6 +68,9 @@ def cases(seed=0, number=240):
     found = [(loss, place, 4) for loss in KNOWN for place in PLACES[:3]]
     found += [(f"({SUM}) * (1 / len(y))", place, 4) for place in PLACES[:3]]
     found += [(loss, "around super", 4) for loss in ("own", "0.3 * own", "own / steps", "own.sqrt()", "own * len(y)")]
+    # In a batch of one row, many numbers are equal by chance.
+    chance = ["ce(x[:, 0], y[:, 0])", "ce(x[:, :-1], y[:, 1:]) * len(y)", f"({SUM} + 1) / len(y)", f"{SUM} / len(y)"]
+    found += [(loss, place, 1) for loss in chance for place in PLACES[:3]]
     for _ in range(number):
         loss, place = compose(draw, draw.randrange(4)), draw.choice(PLACES)
         if place == "around super":

@@ -11,13 +11,13 @@ from tests.trainer.accumulation_helper import (
     LOGGER,
     LOSSES,
     AccumulationCase,
-    OwnLoss,
     Tagger,
     make_model,
     make_rows,
     one_step,
     whole_batch,
 )
+from tests.trainer.test_trainer_step_loss import OwnLoss
 from transformers import (
     BertForPreTraining,
     T5ForConditionalGeneration,

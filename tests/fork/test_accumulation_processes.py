@@ -2,7 +2,6 @@
 
 from tests.trainer.accumulation_helper import (
     AccumulationCase,
-    OwnLoss,
     cross_entropy,
     make_model,
     make_rows,
@@ -11,6 +10,7 @@ from tests.trainer.accumulation_helper import (
 )
 from tests.trainer.ranks_helper import on_ranks
 from tests.trainer.test_trainer_router_loss import make_mixtral
+from tests.trainer.test_trainer_step_loss import OwnLoss
 from transformers import Trainer
 
 

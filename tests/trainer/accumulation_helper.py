@@ -220,15 +220,6 @@ def one_step(
         return trainer.train().training_loss, recorder.gradient, evaluate and trainer.evaluate(rows)["eval_loss"]
 
 
-class OwnLoss(Trainer):
-    """Takes a mean of its own, as subclasses from before `num_items_in_batch` do."""
-
-    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
-        outputs = model(**inputs)
-        loss = cross_entropy(outputs["logits"], inputs.pop("labels"))
-        return (loss, outputs) if return_outputs else loss
-
-
 class AccumulationCase(TestCasePlus):
     def assert_same_step(self, actual, expected):
         self.assertAlmostEqual(actual[0] / expected[0], 1, delta=1e-5)

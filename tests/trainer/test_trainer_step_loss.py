@@ -6,7 +6,6 @@ from tests.trainer.accumulation_helper import (
     LOGGER,
     LOSSES,
     AccumulationCase,
-    OwnLoss,
     Tagger,
     TaggerWithoutKwargs,
     cross_entropy,
@@ -17,6 +16,15 @@ from tests.trainer.accumulation_helper import (
 )
 from transformers import BertForQuestionAnswering, Trainer, ViTConfig, ViTForMaskedImageModeling
 from transformers.testing_utils import require_accelerate, require_torch
+
+
+class OwnLoss(Trainer):
+    """Takes a mean of its own, as subclasses from before `num_items_in_batch` do."""
+
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        outputs = model(**inputs)
+        loss = cross_entropy(outputs["logits"], inputs.pop("labels"))
+        return (loss, outputs) if return_outputs else loss
 
 
 class DropsTheCount(Trainer):
