@@ -1,8 +1,7 @@
 """Tiny models and one-step runs for the accumulation tests."""
 
-import gc
 import tempfile
-from contextlib import contextmanager
+from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -173,16 +172,6 @@ class GradientRecorder(TrainerCallback):
         self.gradient = flat_gradient(model)
 
 
-@contextmanager
-def quick_collections():
-    """Trainer collects garbage when it starts, which would take longer than the step."""
-    gc.freeze()
-    try:
-        yield
-    finally:
-        gc.unfreeze()
-
-
 def one_step(
     model,
     rows,
@@ -196,7 +185,8 @@ def one_step(
 ):
     """The training loss, gradient and evaluation loss of a step that leaves the weights as they are."""
     recorder = GradientRecorder()
-    with tempfile.TemporaryDirectory() as folder, quick_collections():
+    # Trainer collects garbage when it starts, which would take longer than the step.
+    with tempfile.TemporaryDirectory() as folder, patch("gc.collect"):
         args = TrainingArguments(
             folder,
             per_device_train_batch_size=batch_size,
