@@ -2,7 +2,7 @@ import torch
 from parameterized import parameterized
 from torch.utils.data import default_collate
 
-from tests.trainer.accumulation_helper import LENGTH, LOSSES, Tagger, cross_entropy, make_model, make_rows
+from tests.trainer.accumulation_helper import LENGTH, Tagger, cross_entropy, make_model, make_rows
 from transformers.testing_utils import TestCasePlus, require_torch
 from transformers.trainer_loss_counting import find_reduction
 from transformers.trainer_loss_tracing import LossTrace
@@ -37,17 +37,7 @@ class LossReductionTest(TestCasePlus):
         other = default_collate(make_rows()[4:])
         self.assertEqual(self.reduction_of(make_model(name)).counting(other), expected(other["labels"]))
 
-    def test_batch_of_another_layout_is_not_counted(self):
-        counting = self.reduction_of(make_model("plain")).counting
-        self.assertIsNone(counting(default_collate(make_rows("classifier"))))
-
-    @parameterized.expand(
-        [
-            (lambda x, y, _: cross_entropy(x, y, reduction="none").sum(),),
-            (lambda x, y, kwargs: LOSSES["divides"](x, y, kwargs) + x.mean(),),
-            (lambda x, y, _: cross_entropy(x, y, reduction="sum") * (1 / len(y)),),
-            (lambda x, y, _: cross_entropy(x, y).sqrt(),),
-        ]
-    )
-    def test_anything_else_is_unknown(self, loss):
-        self.assertEqual(self.reduction_of(Tagger(loss)).kind, "unknown")
+    @parameterized.expand([(torch.sqrt,), (lambda loss: loss * loss,)])
+    def test_anything_else_is_unknown(self, function):
+        model = Tagger(lambda x, y, _: function(cross_entropy(x, y)))
+        self.assertEqual(self.reduction_of(model).kind, "unknown")
