@@ -30,8 +30,8 @@ main = psutil.Process()
 
 def die():
     time.sleep(1)
-    with open("workers", "w") as file:
-        file.write(" ".join(str(child.pid) for child in main.children(recursive=True)))
+    with open("workers", "a") as file:
+        file.write("".join(f"{child.pid} " for child in main.children(recursive=True)))
     main.kill()
     time.sleep(100)
 
