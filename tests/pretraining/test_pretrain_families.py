@@ -114,6 +114,7 @@ class FamiliesTest(PretrainCase):
         MBartTokenizer(vocab=[(piece, 0.0) for piece in pieces]).save_pretrained("codes")
         self.assert_refused("xx_XX", self.train, family="mbart", tokenizer_name="codes", src_lang="xx_XX")
         self.assert_refused("src_lang", self.train, family="mbart", src_lang="de_DE")
+        self.assert_refused("--src_lang", self.train, family="mbart", tokenizer_name="codes")
         self.train("mbart", tokenizer_name="codes", src_lang="de_DE", max_steps=1)
         run = self.train("mbart", tokenizer_name="codes", src_lang="de_DE", max_steps=1)
         inputs, code = run.tokenizer("a <mask>", return_tensors="pt"), run.tokenizer.get_vocab()["de_DE"]

@@ -98,7 +98,7 @@ def _inherited(flags: Flags, request: Request, origin: Origin) -> Flags:
     names, earlier = {"max_seq_length"}, record.plan["objective"]
     is_open = request.objective is None and flags.get("objective", earlier) == earlier
     if is_open and earlier in OBJECTIVES:
-        names |= {"objective", *noise_defaults(earlier)}
+        names |= {"objective", "src_lang", *noise_defaults(earlier)}
     elif is_open and "objective" not in flags:
         own = earlier or record.objects["objective"]
         raise ValueError(

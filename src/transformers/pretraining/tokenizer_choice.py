@@ -14,7 +14,7 @@ from .report import say, warn
 from .request import Request
 
 
-def _set_language(tokenizer: Any, plan: Plan) -> None:
+def _set_language(tokenizer: Any, plan: Plan, is_new: bool) -> None:
     code, has_codes = plan.model.src_lang, hasattr(type(tokenizer), "src_lang")
     if code and not (has_codes and plan.objective.objective == "bart"):
         raise ValueError("--src_lang is for --objective bart with a tokenizer that has language codes. Drop it.")
@@ -24,7 +24,14 @@ def _set_language(tokenizer: Any, plan: Plan) -> None:
                 f"--src_lang {code} is none of the tokenizer's codes, which look like {tokenizer.src_lang}."
             )
         tokenizer.src_lang = tokenizer.init_kwargs["src_lang"] = code
-    if has_codes and plan.objective.objective == "bart" and (not code or len(plan.corpus.train_file or ()) > 1):
+    if not has_codes or plan.objective.objective != "bart":
+        return
+    # A tokenizer says English if nobody has told it anything.
+    if is_new and not code and str(tokenizer.src_lang).startswith("en"):
+        raise ValueError(
+            f"Each row is marked with its language. Name that in --src_lang, even if it is {tokenizer.src_lang}."
+        )
+    if not code or len(plan.corpus.train_file or ()) > 1:
         warn(f"Every row is marked as {tokenizer.src_lang}, whatever its language. --src_lang chooses the code.")
 
 
@@ -57,7 +64,7 @@ def given_tokenizer(
         if added := list(tokenizer.convert_ids_to_tokens(list(range(len(before), len(tokenizer))))):
             shown = added if len(added) < 5 else [added[0], "...", added[-1]]
             say(f"The tokenizer gets {len(added)} more token(s), which the objective needs: {' '.join(shown)}")
-    _set_language(tokenizer, plan)
+    _set_language(tokenizer, plan, is_new=kept is None)
     return tokenizer
 
 
