@@ -61,7 +61,7 @@ def capture_printed():
     printed = io.StringIO()
     with (
         patch("builtins.print", functools.partial(print, file=printed)),
-        patch("transformers.pretraining.report.sys", stdout=printed),
+        patch("transformers.pretraining.console.sys", stdout=printed),
         contextlib.redirect_stdout(printed),
     ):
         yield printed

@@ -16,8 +16,9 @@ from tests.pretraining.pretrain_helper import FLAGS, MODEL, SHORT, PretrainCase,
 from transformers import ByT5Tokenizer, SchedulerType, TrainerCallback
 from transformers.cli.transformers import app
 from transformers.pretraining.command_line import main
-from transformers.pretraining.flags import spell
-from transformers.pretraining.plan import derive, hardware_defaults
+from transformers.pretraining.settings.defaults import with_defaults
+from transformers.pretraining.settings.flags import spell
+from transformers.pretraining.settings.hardware import hardware_defaults
 from transformers.testing_utils import require_torch
 from transformers.trainer import DEFAULT_CALLBACKS
 
@@ -96,7 +97,7 @@ class FlagsTest(PretrainCase):
         ]
     )
     def test_bad_values_are_refused_before_any_work(self, flags, message):
-        with patch("transformers.pretraining.text.load_text_corpus") as load:
+        with patch("transformers.pretraining.data.run_corpus.load_text_corpus") as load:
             self.assert_refused(message, self.train, **flags)
         load.assert_not_called()
         self.assertFalse(Path("out").exists())
@@ -113,7 +114,7 @@ class FlagsTest(PretrainCase):
         ]
     )
     def test_a_relative_rate_comes_only_with_an_optimizer_that_scales_it(self, given, *expected):
-        plan = derive(given)
+        plan = with_defaults(given)
         self.assertEqual((plan["optim"], plan["optim_args"], plan.get("learning_rate")), expected)
 
     def test_the_fast_step_is_not_the_default_on_an_accelerator_without_cuda(self):

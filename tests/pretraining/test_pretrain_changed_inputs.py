@@ -15,10 +15,10 @@ from parameterized import parameterized
 from tests.pretraining.pretrain_helper import SIZES, PretrainCase, make_texts, weights, write_corpus
 from transformers import T5Config, T5ForConditionalGeneration, set_seed
 from transformers.models.t5 import modeling_t5
-from transformers.pretraining.code_digest import CodeDigest
-from transformers.pretraining.contents import Contents
 from transformers.pretraining.fill import fill
-from transformers.pretraining.request import Request
+from transformers.pretraining.folder.code_digest import CodeDigest
+from transformers.pretraining.folder.input_digests import InputDigests
+from transformers.pretraining.settings.inputs import Inputs
 from transformers.testing_utils import require_torch
 
 
@@ -94,7 +94,7 @@ class CodeDigestTest(PretrainCase):
         cells += [
             "from random import choice\nimport logging\nlog = logging.getLogger('x')\ncode = lambda: (choice, log)"
         ]
-        program = "from transformers.pretraining.code_digest import CodeDigest\n"
+        program = "from transformers.pretraining.folder.code_digest import CodeDigest\n"
         program += f"for cell in {cells!r}:\n exec(cell, space := {{'__name__': '__main__'}})\n"
         program += " print((found := CodeDigest(space['code'])).steady, found.exact)"
         environment = self.get_env() | {"PYTHONHASHSEED": "7"}
@@ -168,7 +168,9 @@ class ChangedInputsTest(PretrainCase):
 
     @parameterized.expand([(streams, is_large) for streams in (False, True) for is_large in (False, True)])
     def test_an_edit_that_keeps_a_files_size(self, streaming, is_large):
-        self.enterContext(patch("transformers.pretraining.contents._STREAMED_BYTES", 100 if is_large else 10**6))
+        self.enterContext(
+            patch("transformers.pretraining.folder.input_digests._STREAMED_BYTES", 100 if is_large else 10**6)
+        )
         write_corpus(count=600)
         self.train(streaming=streaming)
         self.assert_recalled(streaming=streaming)
@@ -181,7 +183,7 @@ class ChangedInputsTest(PretrainCase):
 
     @parameterized.expand([(False, shutil.copyfile), (True, shutil.copy2)])
     def test_a_copy_of_a_large_corpus_is_the_same(self, streaming, copy):
-        self.enterContext(patch("transformers.pretraining.contents._STREAMED_BYTES", 100))
+        self.enterContext(patch("transformers.pretraining.folder.input_digests._STREAMED_BYTES", 100))
         self.train(streaming=streaming, kill_at=4)
         os.replace(copy("corpus.txt", "copy.txt"), "corpus.txt")
         self.train(streaming=streaming)
@@ -190,7 +192,7 @@ class ChangedInputsTest(PretrainCase):
     def test_a_large_stream_is_not_read_whole_and_a_large_table_only_once(self):
         def bytes_read(**flags):
             before = psutil.Process().io_counters().read_chars
-            Contents(Request({}), {"train_file": ["large.txt"], **flags}, self.folder / "out")
+            InputDigests(Inputs({}), {"train_file": ["large.txt"], **flags}, self.folder / "out")
             return psutil.Process().io_counters().read_chars - before
 
         if not psutil.LINUX:

@@ -20,7 +20,7 @@ from parameterized import parameterized
 from tests.pretraining.pretrain_helper import FLAGS, WIDE, PretrainCase, make_texts, weights, write_corpus
 from transformers import Trainer
 from transformers.pretraining.command_line import brief_errors
-from transformers.pretraining.run_folder import RunFolder
+from transformers.pretraining.folder.run_folder import RunFolder
 from transformers.testing_utils import require_torch
 
 
@@ -109,7 +109,7 @@ class EndingsTest(PretrainCase):
     def test_a_console_that_lacks_the_corpuss_letters(self):
         Path("ő.txt").write_text("\n".join(make_texts()).replace("a", "ű"), encoding="utf-8")
         console = io.TextIOWrapper(io.BytesIO(), encoding="cp1252", write_through=True)
-        with patch("transformers.pretraining.report.sys", stdout=console), patch("sys.stdout", console):
+        with patch("transformers.pretraining.console.sys", stdout=console), patch("sys.stdout", console):
             with patch("builtins.print", lambda *words, **_: console.write(" ".join(map(str, words)))):
                 run = self.train(train_file=["ő.txt", "corpus.txt"], output_dir="ő")
         self.assertIn("eval_ő_loss", run.metrics)
@@ -133,9 +133,9 @@ class EndingsTest(PretrainCase):
     @parameterized.expand([errno.ENOSYS, errno.ENOLCK])
     def test_without_flock_a_dead_nodes_run_goes_on_and_a_living_one_is_left_alone(self, number):
         self.train(kill_at=4)
-        self.enterContext(patch("transformers.pretraining.folder_lock.LEASE_SECONDS", 2.0))
+        self.enterContext(patch("transformers.pretraining.folder.lock.LEASE_SECONDS", 2.0))
         refusal = OSError(number, os.strerror(number))
-        self.enterContext(patch("transformers.pretraining.folder_lock.FileLock.acquire", side_effect=refusal))
+        self.enterContext(patch("transformers.pretraining.folder.lock.FileLock.acquire", side_effect=refusal))
         with SoftFileLease("out/_run/lease", lease_duration=2.0, heartbeat_interval=0.1):
             self.assertFalse(RunFolder(Path("out")).lock())
         if (child := os.fork()) == 0:

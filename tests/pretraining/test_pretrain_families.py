@@ -105,7 +105,7 @@ class FamiliesTest(PretrainCase):
     def test_a_wider_bart_gets_a_lower_rate_and_keeps_it(self):
         flags = {"config_overrides": f"{BART},d_model=200", "lr_scheduler_type": "constant", "max_steps": 3}
         self.train("bart", **flags, kill_at=3)
-        with patch("transformers.pretraining.recipes._EVEN_RATE", 1.0):
+        with patch("transformers.pretraining.settings.recipe._EVEN_RATE", 1.0):
             self.train("bart", **flags)
         self.assertEqual(self.watcher.rates, [0.0024])
 

@@ -11,7 +11,8 @@ from parameterized import parameterized
 from tests.pretraining.pretrain_helper import PretrainCase
 from transformers import HfArgumentParser
 from transformers.pretraining.command_line import parse
-from transformers.pretraining.flags import GROUPS, _types, normalize, read_flags_file
+from transformers.pretraining.settings.flags import GROUPS, _types, normalize
+from transformers.pretraining.settings.flags_file import read_flags_file
 from transformers.testing_utils import require_torch
 
 

@@ -30,7 +30,7 @@ class HubTest(PretrainCase):
         self.enterContext(patch.multiple("huggingface_hub.constants", HF_HUB_OFFLINE=False, ENDPOINT=self.hub.url))
         self.enterContext(patch("huggingface_hub.constants.HF_HUB_DISABLE_XET", True))
         api = HfApi(endpoint=self.hub.url)
-        for module in ("transformers.trainer", "transformers.pretraining.trainer"):
+        for module in ("transformers.trainer", "transformers.pretraining.folder.uploads"):
             self.enterContext(patch(f"{module}.hf_api", lambda: api))
 
     @parameterized.expand(["every_save", "end", "checkpoint", "all_checkpoints"])

@@ -184,8 +184,8 @@ class InitFlagTest(PretrainCase):
 
     @parameterized.expand([("muon", False), ("adamw_rms", False), ("adamw_torch", True)])
     def test_only_an_unscaled_optimizer_is_blamed_for_an_ignored_input(self, optim, is_blamed):
-        self.enterContext(patch("transformers.pretraining.evaluation.MIN_CONTEXT_GAIN", 100))
-        with self.assertLogs("transformers.pretraining.evaluation", "WARNING") as logs:
+        self.enterContext(patch("transformers.pretraining.training.evaluation.MIN_CONTEXT_GAIN", 100))
+        with self.assertLogs("transformers.pretraining.training.evaluation", "WARNING") as logs:
             self.train(max_steps=1, optim=optim)
         self.assertEqual("--optim" in "".join(logs.output), is_blamed)
 

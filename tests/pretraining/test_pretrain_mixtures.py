@@ -8,7 +8,7 @@ from parameterized import parameterized
 from tests.pretraining.pretrain_helper import MODEL, SHORT, PretrainCase, make_texts, read, weights
 from transformers import AutoTokenizer, ByT5Tokenizer
 from transformers.pretraining.fill import fill
-from transformers.pretraining.trainer import PretrainingTrainer
+from transformers.pretraining.training.trainer import PretrainingTrainer
 
 
 SOURCES = {"train_file": ["corpus.txt", "upper.txt"], "max_eval_samples": 8}

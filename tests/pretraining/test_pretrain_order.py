@@ -18,11 +18,11 @@ from pretrain_helper import PretrainCase, make_texts, weights, write_corpus
 from transformers import ByT5Tokenizer
 from transformers.data.corpus.blocks import Block, plan_blocks
 from transformers.data.corpus.reading import CorpusFile
-from transformers.pretraining.order import steps
-from transformers.pretraining.order.lanes import LaneReader, LaneRows, LaneSource
-from transformers.pretraining.order.loader import StepLoader
-from transformers.pretraining.order.shards import FileShards, StreamShards
-from transformers.pretraining.order.shares import Place, Shares
+from transformers.pretraining.data import steps
+from transformers.pretraining.data.lanes import LaneReader, LaneRows, LaneSource
+from transformers.pretraining.data.loader import StepLoader
+from transformers.pretraining.data.shards import FileShards, StreamShards
+from transformers.pretraining.data.shares import Bookmark, Shares
 from transformers.trainer_resume.serialization import decode, encode
 
 
@@ -50,9 +50,9 @@ class LanesTest(PretrainCase):
     @parameterized.expand(KINDS)
     def test_the_lanes_share_out_each_document_once_an_epoch(self, kind):
         for count, lanes in ((1, 4), (900, 1), (900, 7), (2000, 16)):
-            shares = Shares(shards_of(kind, numbered(count)), lanes, [0], 100, dict.fromkeys(range(lanes), Place()))
+            shares = Shares(shards_of(kind, numbered(count)), lanes, [0], 100, dict.fromkeys(range(lanes), Bookmark()))
             epochs = [
-                [[text for texts, _ in shares.read(lane, Place(epoch)) for text in texts] for lane in range(lanes)]
+                [[text for texts, _ in shares.read(lane, Bookmark(epoch)) for text in texts] for lane in range(lanes)]
                 for epoch in range(2)
             ]
             for epoch in epochs:

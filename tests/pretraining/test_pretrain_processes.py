@@ -4,9 +4,10 @@ import functools
 import os
 import signal
 import time
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import torch
 from families_helper import FAMILIES
@@ -17,8 +18,8 @@ from processes_helper import PORTABLE, ProcessesCase, run_each
 from tests.trainer.ranks_helper import on_ranks
 from transformers import AutoModelForSeq2SeqLM, T5ForConditionalGeneration, TrainerCallback, pretrain
 from transformers.integrations.t5_fast import step as fast_step
-from transformers.pretraining import text
 from transformers.pretraining.fill import fill
+from transformers.pretraining.objectives import catalog
 from transformers.testing_utils import slow
 
 
@@ -44,9 +45,9 @@ def prepare_slowly(flags):
     """How often this rank trains the tokenizer, which takes longer than the ranks would wait in a step."""
     # accelerate passes no timeout on to gloo.
     torch.distributed.init_process_group("gloo", timeout=timedelta(seconds=flags["ddp_timeout"]))
-    train = text.train_t5_tokenizer
-    with patch.object(text, "train_t5_tokenizer") as slowly:
-        slowly.side_effect = lambda *args, **kwargs: time.sleep(flags["ddp_timeout"] + 1) or train(*args, **kwargs)
+    train = catalog.OBJECTIVES["span"].train_tokenizer
+    slowly = Mock(side_effect=lambda *args, **kwargs: time.sleep(flags["ddp_timeout"] + 1) or train(*args, **kwargs))
+    with patch.dict(catalog.OBJECTIVES, span=replace(catalog.OBJECTIVES["span"], train_tokenizer=slowly)):
         run_each([flags])
     return slowly.call_count
 
@@ -177,7 +178,7 @@ class OneProcessTest(ProcessesCase):
 
     @parameterized.expand([({}, [3, 6, 7]), ({"save_steps": 5}, [3, 5, 7])])
     def test_save_minutes(self, flags, steps):
-        with patch("transformers.pretraining.parallel_trainer.time") as clock:
+        with patch("transformers.pretraining.training.trainer.time") as clock:
             # A step takes a minute.
             clock.monotonic = lambda: 60 * len(self.steps)
             self.train(**{"save_steps": None, "max_steps": 7, "save_minutes": 2.5} | flags)

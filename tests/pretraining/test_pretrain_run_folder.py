@@ -14,7 +14,7 @@ from parameterized import parameterized
 
 from tests.pretraining.pretrain_helper import FLAGS, PretrainCase, read, snapshot, weights, write_corpus
 from transformers import EarlyStoppingCallback, TrainerCallback, pretrain
-from transformers.pretraining.run_folder import RunFolder
+from transformers.pretraining.folder.run_folder import RunFolder
 from transformers.testing_utils import CaptureLogger, require_torch
 from transformers.utils import logging
 
@@ -62,7 +62,7 @@ class ResumeTest(PretrainCase):
 
     def test_a_recorded_plan_outlives_a_change_of_the_defaults(self):
         self.train(kill_at=4)
-        with unittest.mock.patch.dict("transformers.pretraining.recipes.RECIPES", muon={"learning_rate": 1.0}):
+        with unittest.mock.patch.dict("transformers.pretraining.settings.recipe.RECIPES", muon={"learning_rate": 1.0}):
             self.assert_unbroken(self.train(), [3, 4, 5, 6])
 
     def test_a_finished_run_is_left_as_it_is(self):

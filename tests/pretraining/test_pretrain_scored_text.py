@@ -8,8 +8,8 @@ import datasets
 from parameterized import parameterized
 
 from tests.pretraining.pretrain_helper import PretrainCase, make_texts, write_corpus
-from transformers.pretraining.evaluation import FixedNoiseDataset
 from transformers.pretraining.objectives.span import SpanCorruption
+from transformers.pretraining.training.evaluation import FixedNoiseDataset
 from transformers.testing_utils import CaptureLogger, require_torch
 from transformers.utils import logging
 
@@ -46,7 +46,7 @@ class ScoredTextTest(PretrainCase):
             return corrupt(objective, rows, generator)
 
         # Each lane of so small a stream then has documents of its own.
-        self.enterContext(patch("transformers.pretraining.order.lanes._ROWS_PER_PASSAGE", 0.1))
+        self.enterContext(patch("transformers.pretraining.data.lanes._ROWS_PER_PASSAGE", 0.1))
         self.enterContext(patch.object(FixedNoiseDataset, "__init__", note_scored))
         self.enterContext(patch.object(SpanCorruption, "corrupt", note_trained))
 
@@ -148,7 +148,7 @@ class ScoredTextTest(PretrainCase):
         self.assert_apart()
 
     def test_a_stream_that_is_too_large_to_check_keeps_its_validation_text(self):
-        self.enterContext(patch("transformers.pretraining.trained_text._READ_BYTES", 0))
+        self.enterContext(patch("transformers.pretraining.data.trained_text._READ_BYTES", 0))
         self.train(streaming=True, kill_at=3)
         for change in ({"validation_split_percentage": 60}, {"validation_file": write("valid.txt", TEXTS[:30])}):
             self.assert_refused("may have been trained", self.call, resume_from_checkpoint="out", **change)

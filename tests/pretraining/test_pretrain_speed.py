@@ -13,8 +13,9 @@ from transformers import AutoConfig, AutoModelForSeq2SeqLM, TrainerCallback, opt
 from transformers.integrations.t5_fast import layers
 from transformers.integrations.t5_fast.ops import TrainingOps
 from transformers.loss import loss_chunked
-from transformers.pretraining import plan, step_choice
-from transformers.pretraining.operations import COUNTED_TYPES, Operations, peak_of
+from transformers.pretraining.model.operations import COUNTED_TYPES, Operations, peak_of
+from transformers.pretraining.settings import hardware
+from transformers.pretraining.training import fast_step
 from transformers.testing_utils import TestCasePlus, slow
 
 
@@ -102,18 +103,18 @@ class GpuDefaultsTest(TestCasePlus):
     def test_a_gpu_gets_the_fast_settings_unless_the_cpu_is_asked_for(self):
         self.enterContext(patch.multiple(torch.cuda, is_available=lambda: True, is_bf16_supported=lambda **_: True))
         self.enterContext(patch("torch.accelerator.is_available", return_value=True))
-        self.enterContext(patch.object(plan, "is_torch_tf32_available", return_value=True))
+        self.enterContext(patch.object(hardware, "is_torch_tf32_available", return_value=True))
         names = ("bf16", "tf32", "dataloader_pin_memory", "fast_training")
-        self.assertEqual([plan.hardware_defaults({})[name] for name in names], [True] * 4)
+        self.assertEqual([hardware.hardware_defaults({})[name] for name in names], [True] * 4)
         self.assertEqual(
-            [plan.hardware_defaults({"use_cpu": True})[name] for name in names], [False, None, False, True]
+            [hardware.hardware_defaults({"use_cpu": True})[name] for name in names], [False, None, False, True]
         )
 
         self.enterContext(patch("psutil.Process.cpu_affinity", return_value=list(range(12))))
         self.enterContext(patch.dict(os.environ, LOCAL_WORLD_SIZE="4"))
         values = {"use_cpu": False, "data_order": "portable", "objective": "span"}
         changes = [{}, {"use_cpu": True}, {"data_order": "trainer"}, {"transform": "a:b"}, {"objective": "a:B"}]
-        self.assertEqual([plan._default_workers(values | each, ()) for each in changes], [2, 0, 0, 0, 0])
+        self.assertEqual([hardware.default_workers(values | each, ()) for each in changes], [2, 0, 0, 0, 0])
 
 
 def without_a_compiler(_):
@@ -125,7 +126,7 @@ class StepCheckTest(PretrainCase):
 
     def setUp(self):
         super().setUp()
-        self.enterContext(patch.object(step_choice, "_is_tried", return_value=True))
+        self.enterContext(patch.object(fast_step, "_is_tried", return_value=True))
         self.enterContext(patch("transformers.integrations.t5_fast.step.CpuTrainingOps", TrainingOps))
 
     def compile_with(self, compiler):
@@ -140,7 +141,7 @@ class StepCheckTest(PretrainCase):
     def test_a_step_that_agrees_is_taken_and_the_check_leaves_no_trace(self, flags):
         self.compile_with(lambda function: function)
         self.assertEqual(self.step_taken(**flags), "compiled")
-        with patch.object(step_choice, "_is_tried", return_value=False):
+        with patch.object(fast_step, "_is_tried", return_value=False):
             self.step_taken(**flags, output_dir="unchecked")
         torch.testing.assert_close(
             load_file("out/model.safetensors"), load_file("unchecked/model.safetensors"), rtol=0, atol=1e-3
@@ -158,7 +159,7 @@ class StepCheckTest(PretrainCase):
 
     def test_without_a_compiler_the_blocks_stay_eager(self):
         self.compile_with(without_a_compiler)
-        with self.assertLogs("transformers.pretraining.report", "WARNING") as logs:
+        with self.assertLogs("transformers.pretraining.console", "WARNING") as logs:
             self.assertEqual(self.step_taken(), "fast")
         self.assertIn("no compiler", "".join(logs.output))
 

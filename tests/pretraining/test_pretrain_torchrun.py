@@ -15,7 +15,7 @@ from parameterized import parameterized
 from pretrain_helper import weights, write_corpus
 from processes_helper import PORTABLE, ProcessesCase
 
-from transformers.pretraining.flags import spell
+from transformers.pretraining.settings.flags import spell
 from transformers.testing_utils import slow
 
 

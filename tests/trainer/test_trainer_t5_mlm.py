@@ -10,7 +10,7 @@ if is_torch_available():
     import torch
 
     from transformers import Adafactor, T5Config, T5ForConditionalGeneration, T5MLMTrainer
-    from transformers.pretraining.t5_mlm_trainer import FixedMaskDataset
+    from transformers.pretraining.training.evaluation import FixedNoiseDataset
 
 ROWS = [{"input_ids": list(range(10 + index, 30 + 3 * index))} for index in range(9)]
 METRICS = ["eval_loss", "eval_accuracy", "eval_context_gain", "eval_bits_per_byte"]
@@ -32,7 +32,7 @@ class T5MLMTrainerTest(TestCasePlus):
 
     def test_metrics_equal_those_of_one_row_at_a_time(self):
         trainer = self.make_trainer(per_device_eval_batch_size=4)
-        metrics, rows = trainer.evaluate(), FixedMaskDataset(ROWS, trainer.data_collator)
+        metrics, rows = trainer.evaluate(), FixedNoiseDataset(ROWS, trainer.objective)
         nats, other_nats, correct, labels = [], [], [], []
         for index in range(len(rows)):
             wanted = rows[index]["labels"]

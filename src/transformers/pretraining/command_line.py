@@ -12,9 +12,10 @@ from typing import Any
 import torch.distributed
 
 from ..hf_argparser import HfArgumentParser
-from .flags import FILE_SUFFIXES, GROUPS, Flags, normalize, read_flags_file, unknown_flag, without
-from .report import tolerant_console
+from .console import tolerant_console
 from .run import pretrain
+from .settings.flags import GROUPS, Flags, normalize, unknown_flag, without
+from .settings.flags_file import FILE_SUFFIXES, read_flags_file
 
 
 _DESCRIPTION = """\

@@ -1,12 +1,28 @@
 """What is particular to each family of models. One that is not listed gets `OTHER`, if it passes a trial."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from torch import nn
 
-from ..models.auto.modeling_auto import MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
+from ..configuration_utils import PreTrainedConfig
+from ..models.auto.modeling_auto import MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES, AutoModelForSeq2SeqLM
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """A kind of model: its `name` in messages, the `auto_class` that builds it, and the library's `types` of it."""
+
+    name: str
+    auto_class: Any
+    types: Collection[str]
+    is_encoder_decoder: bool
+
+
+ENCODER_DECODER = Architecture(
+    "an encoder-decoder for text", AutoModelForSeq2SeqLM, MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES, True
+)
 
 
 @dataclass(frozen=True)
@@ -24,6 +40,7 @@ class Family:
         offset_norms (`str`, *optional*): The class of norms that store their weight less 1, so that it starts at 0.
         has_experts (`bool`): Whether a batch may leave some of its weights without a gradient.
         has_tuned_init (`bool`): Whether a new model gets `--init tuned` by default.
+        architecture (`Architecture`): The kind of model that it is.
     """
 
     objective: str
@@ -36,6 +53,7 @@ class Family:
     offset_norms: str | None = None
     has_experts: bool = False
     has_tuned_init: bool = False
+    architecture: Architecture = ENCODER_DECODER
 
 
 def _initialize_switch(model: Any) -> None:
@@ -88,4 +106,8 @@ def library_type(config_class: type | None) -> str:
     """The library's model type that a config class is or derives from. One that is all the user's own counts as T5."""
     bases = [base for base in getattr(config_class, "__mro__", ()) if base.__module__.startswith("transformers.")]
     names = (getattr(base, "model_type", "") for base in bases)
-    return next((name for name in names if name in MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES), "t5")
+    return next((name for name in names if name in family_of(name).architecture.types), "t5")
+
+
+def family_of_config(config: PreTrainedConfig) -> Family:
+    return family_of(library_type(type(config)))

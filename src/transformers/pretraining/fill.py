@@ -6,15 +6,16 @@ from pathlib import Path
 from ..data.corpus.transforms import transform_documents
 from ..models.auto.tokenization_auto import AutoTokenizer
 from ..trainer_resume.checkpoints import find_whole_checkpoint
-from .arguments import ModelArguments
-from .families import family_of, library_type
-from .flags import Flags
-from .models import ModelBuilder
+from .console import warn
+from .families import family_of_config
+from .folder.migrations import stored_sentinels
+from .folder.record import RunRecord
+from .folder.run_folder import require_sound_weights
+from .model.build import ModelBuilder
 from .objectives.catalog import build_objective, check_objective
-from .own_code import code_flags, import_named, without_unasked_code
-from .record import RunRecord
-from .report import warn
-from .run_folder import require_sound_weights
+from .settings.arguments import ModelArguments
+from .settings.flags import Flags
+from .settings.user_code import code_flags, import_named, without_unasked_code
 
 
 _BLANK = re.compile(r"<extra_id_\d+>|<mask>")
@@ -71,9 +72,11 @@ def fill(
     args = ModelArguments(trust_remote_code=bool(flags.get("trust_remote_code")))
     own = {name: import_named(name, value) for name, value in code_flags(flags).items() if name != "trust_remote_code"}
     model = ModelBuilder(args, own.get("model_class")).load(source).eval()
-    flags.setdefault("objective", family_of(library_type(type(model.config))).objective)
+    flags.setdefault("objective", family_of_config(model.config).objective)
     tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=args.trust_remote_code)
-    task, text = build_objective(flags, own.get("objective"), tokenizer).task_for(text)
+    task, text = build_objective(flags, own.get("objective"), tokenizer, stored_sentinels(flags, tokenizer)).task_for(
+        text
+    )
     parts = _BLANK.split(text)
     if "transform" in own:
         parts = [" ".join(transform_documents([part], own["transform"])) if part.strip() else "" for part in parts]

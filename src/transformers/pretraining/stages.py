@@ -1,308 +1,218 @@
-"""The work of a run, from the stage that it has reached."""
+"""The stages of [`pretrain`], in their order. All processes go through them, and only a locked folder is written to."""
 
 import json
-import math
-from dataclasses import asdict
-from functools import partial
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ..data.corpus.mixing import describe_shares
-from ..data.denoising.collator_t5 import raw_tokens
-from ..data.tokenizer_fit import token_byte_lengths
-from ..tokenization_utils_base import PreTrainedTokenizerBase
+from ..configuration_utils import PreTrainedConfig
 from ..trainer_callback import EarlyStoppingCallback, TrainerCallback, TrainerState
 from ..trainer_utils import has_length, set_seed
-from .arguments import IDLE_FLAGS
-from .card import write_card
-from .choice import Start
-from .disks import Disks
-from .families import FAMILIES, family_of, uses_every_weight
-from .fitting import check_positions, fit_generation, fit_to_tokenizer, try_out, vocabulary_size
-from .flags import declared_defaults
-from .limits import check_config, check_memory
-from .models import ModelBuilder, give_initial_values, load_weights, require_same_class
-from .objectives.base import Objective, make_batch
-from .objectives.catalog import build_objective
-from .optimizer_choice import settle_optimizer, told_recipe
-from .order.lanes import LaneRows
-from .outputs import CARD_NAME, PLOT_NAME, RECORD_NAME, STATE_NAME
-from .own_code import remember_consent
-from .plan import Plan
-from .plot import plot_loss
-from .report import say, warn
-from .request import Request
-from .run_folder import RunFolder
-from .sharding import refuse_layer_drop
-from .signals import Signals
-from .step_choice import choose_step
-from .text import RunText
-from .tokenizer_choice import given_tokenizer, stand_in_tokenizer
-from .trainer import PretrainingTrainer
+from ..utils import CONFIG_NAME
+from .console import say, warn
+from .data.lanes import LaneRows
+from .data.prepare import PreparedText
+from .distributed.signals import Preempted
+from .families import FAMILIES
+from .folder.names import CARD_NAME, PLOT_NAME, RECORD_NAME, STATE_NAME
+from .job import Job
+from .model.build import ModelBuilder, left_ordinary, load_weights, require_same_class
+from .model.config import check_config, check_memory, refuse_layer_drop
+from .model.operations import Operations
+from .model.token_ids import fit_generation, fit_to_tokenizer
+from .model.trial import try_out
+from .objectives.base import make_batch
+from .report.card import write_card
+from .report.examples import show_examples
+from .report.plot import plot_loss
+from .settings.arguments import IDLE_FLAGS, ModelArguments
+from .settings.flags import declared_defaults
+from .settings.hardware import for_processes, for_this_machine
+from .settings.plan import Plan, Settings, make_settings
+from .settings.recipe import Workload
+from .training.fast_step import choose_step
+from .training.trainer import PretrainingTrainer
+from .tuned_init import tune_initial_values
+from .tuned_init.t5 import has_t5_blocks
 
 
-_PREPARED = ("tokenizer-", "validation-", "trained-")
+def settings_of(job: Job) -> Settings:
+    start, record = job.start, job.start.record
+    values = start.values | {"output_dir": str(start.path), "resume_from_checkpoint": start.checkpoint}
+    values = for_processes(for_this_machine(values), job.processes.size, job.replicas.is_shared)
+    # The others read what the first process of their node has cached.
+    values |= {} if job.replicas.is_leader else {"overwrite_cache": False}
+    settings = make_settings(record.flags, values, record.objects, record.model_type)
+    if not record.trains:
+        say("Only evaluating. Add --do_train to train as well.")
+    for name, reason in IDLE_FLAGS.items():
+        if record.flags.get(name, declared_defaults()[name]) != declared_defaults()[name]:
+            warn(f"--{name} has no effect: {reason}")
+    return settings
 
 
-class Stages:
-    """All processes go through the stages together. Only one that has locked the `folder` publishes anything."""
+def _saved_model(job: Job, flags: ModelArguments) -> str | None:
+    """The folder whose config to build. A checkpoint without a record gets the model that the flags describe, if they do."""
+    if (saved := job.start.saved) is None or not Path(saved, CONFIG_NAME).is_file():
+        return None
+    is_recorded = Path(saved, RECORD_NAME).exists() or Path(saved).with_name(RECORD_NAME).exists()
+    return saved if is_recorded or not (flags.model_name_or_path or flags.config_name or flags.model_type) else None
 
-    def __init__(self, request: Request, start: Start, plan: Plan, folder: RunFolder, disks: Disks) -> None:
-        self.request, self.start, self.plan, self.folder = request, start, plan, folder
-        self.disks, self.team, self.signals = disks, disks.team, Signals()
-        self.record, self.args = start.resolved.record, plan.training
-        self.trains = self.args.do_train and start.stage == "training"
-        # Where the run's own config and tokenizer are, once it has saved any.
-        self.saved = str(start.path) if start.stage == "trained" else start.checkpoint
-        self.builder = ModelBuilder(plan.model, request.code("model_class", asdict(plan.model)))
-        self.text = RunText(plan, request, self.record, folder, start.resolved.origin)
-        self.metrics: dict[str, float] = {}
 
-    def _objective(self, tokenizer: PreTrainedTokenizerBase, config: Any) -> Objective:
-        flags = self.plan.objective
-        settings = asdict(flags) | {"byte_sentinels": self.record.plan.get("byte_sentinels")}
-        objective = build_objective(settings, self.request.code("objective", asdict(flags)), tokenizer)
-        check_positions(config, max(flags.max_seq_length, objective.lengths(flags.max_seq_length)[1]))
-        return objective
-
-    def _has_saved_config(self) -> bool:
-        """A checkpoint without a record is resumed with the model that the flags describe, if they do."""
-        flags, saved = self.plan.model, self.saved
-        if saved is None or not Path(saved, "config.json").is_file():
-            return False
-        is_recorded = Path(saved, RECORD_NAME).exists() or Path(saved).with_name(RECORD_NAME).exists()
-        return is_recorded or not (flags.model_name_or_path or flags.config_name or flags.model_type)
-
-    def _config(self) -> Any:
-        if self.request.model is not None:
-            return self.request.model.config
-        builder, is_saved = self.builder, self._has_saved_config()
-        config = builder.saved_config(str(self.saved)) if is_saved else builder.config(self.record.model_type)
+def load_config(job: Job, settings: Settings) -> PreTrainedConfig:
+    """The model's config, with all the checks that can be made before the corpus is read."""
+    if job.inputs.model is not None:
+        config = job.inputs.model.config
+    else:
+        builder, saved = ModelBuilder(settings.model, job.code("model_class")), _saved_model(job, settings.model)
+        config = builder.saved_config(saved) if saved else builder.config(settings.model_type)
         check_config(config)
         # The user's own code may not run without weights.
-        is_exempt = builder.own_class or self.args.deepspeed or self.plan.run.prepare_only
+        is_exempt = builder.own_class or settings.training.deepspeed or settings.run.prepare_only
         if type(config).__module__.startswith("transformers.") and not is_exempt:
             check_memory(builder.outline(config).num_parameters())
-        return config
+    if settings.training.fsdp and job.start.trains:
+        refuse_layer_drop(config)
+    return config
 
-    def _prepare_text(self, tokenizer: PreTrainedTokenizerBase | None) -> None:
-        plan, rows = self.plan, vocabulary_size(self.config)
-        self.tokenizer = tokenizer = tokenizer or self.text.train_tokenizer(rows)
-        self.objective = self._objective(tokenizer, self.config)
-        if not self.saved and self.team.rank == 0:
-            has_weights = self.request.model is not None or plan.model.model_name_or_path
-            self.text.report_fit(tokenizer, rows if has_weights else None, self.trains)
-        self.data = self.text.pack(tokenizer, self.objective.lengths(plan.objective.max_seq_length)[0], self.trains)
 
-    def prepare_text(self) -> None:
-        """Checks all that can be checked quickly, and only then turns to the corpus."""
-        plan, team, is_leader = self.plan, self.team, self.disks.is_leader
-        self.config = config = self._config()
-        if self.args.fsdp and self.trains:
-            refuse_layer_drop(config)
-        for name, reason in IDLE_FLAGS.items():
-            if self.record.plan.get(name, declared_defaults()[name]) != declared_defaults()[name]:
-                warn(f"--{name} has no effect: {reason}")
-        tokenizer = given_tokenizer(plan, self.request, self.record, self.saved)
-        if tokenizer is None and (stand_in := stand_in_tokenizer(plan)):
-            self._objective(stand_in, config)
-
-        # Each finds what those before it have made. A node may have a cache of its own.
-        plan.corpus.overwrite_cache &= is_leader
-        level = partial(self.disks.level, self.folder.work, lambda name: name.parts[0].startswith(_PREPARED))
-        level()
-        for is_its_turn in (team.rank == 0, team.rank > 0 and is_leader, not is_leader):
-            with team.failing_together():
-                if is_its_turn:
-                    self._prepare_text(tokenizer)
-            level()
-        say(self.data.summary())
-        if isinstance(self.data.train, LaneRows):
-            self._report_lanes(self.data.train.lanes)
-        say(f"The objective is {self.objective.name}. {self.objective.summary(plan.objective.max_seq_length)}")
-
-    def _report_lanes(self, lanes: int) -> None:
-        self.record.plan["lanes"] = lanes
-        say(f"  train: streamed in {lanes:,} lanes")
-        processes, workers = self.team.size, self.args.dataloader_num_workers
-        if (readers := processes // math.gcd(lanes, processes)) > 1:
-            warn(
-                f"{processes} processes do not divide {lanes} lanes, so each lane is tokenized by {readers} of them. The "
-                f"rows are the same. A new run can avoid that with --stream_lanes {math.lcm(lanes, processes)}."
-            )
-        if workers > (own := lanes * readers // processes) and "dataloader_num_workers" in self.record.plan:
-            warn(f"A process reads {own} of the lanes, so it starts that many workers and not {workers}.")
-
-    def prepare_training(self, callbacks: list[TrainerCallback] | None) -> None:
-        plan, args, data, tokenizer = self.plan, self.args, self.data, self.tokenizer
-        if self.trains and "dataloader_drop_last" not in self.record.plan:
-            # As in the Flax script, an epoch has only full batches, if there is one.
-            rows = plan.step_rows // (args.gradient_accumulation_steps if plan.run.data_order == "trainer" else 1)
-            args.dataloader_drop_last = not has_length(data.train) or len(data.train) >= rows
-        if self.trains and plan.run.total_batch_size:
-            split = f"{args.gradient_accumulation_steps} batch(es) of {args.per_device_train_batch_size}"
-            say(f"A step has {plan.step_rows:,} rows: {split} on each device.")
-        if data.shares:
-            self._report_shares()
-
-        with self.team.failing_together():
-            self.model = model = self._make_model(self.config)
-        say(f"The model has {model.num_parameters():,} parameters.")
-        if self.trains:
-            settle_optimizer(self.record, plan, model, self.objective, max(self._planned_rows() / plan.step_rows, 1))
-        # An object may have been given weights that nothing uses.
-        is_plain = self.request.model is None and uses_every_weight(model, self.record.model_type)
-        if self.trains and is_plain and args.ddp_find_unused_parameters is None:
-            # The search costs time at every step.
-            args.ddp_find_unused_parameters = False
-        if "remove_unused_columns" not in self.record.plan:
-            # A `forward` of one's own need not name its arguments.
-            args.remove_unused_columns = False
-        self.trainer = PretrainingTrainer(
-            self.objective,
-            self.record,
-            self.folder,
-            self._take_over,
-            run=plan.run,
-            disks=self.disks,
-            signals=self.signals,
-            model=model,
-            args=args,
-            train_dataset=data.train,
-            eval_dataset=data.validation,
-            processing_class=tokenizer,
-            callbacks=callbacks,
-            token_bytes=token_byte_lengths(tokenizer),
-            eval_sources=data.validation_rows,
-        )
-
-    def _planned_rows(self) -> float:
-        args, train = self.args, self.data.train
-        if args.max_steps > 0:
-            return args.max_steps * self.plan.step_rows
-        # Trainer will refuse a dataset without a length, and say why.
-        return args.num_train_epochs * len(train) if has_length(train) else 0
-
-    def _report_shares(self) -> None:
-        table, warnings = describe_shares(self.data.shares, self._planned_rows() * self.data.length)
-        say(table)
-        for warning in warnings:
-            warn(warning)
-
-    def _make_model(self, config: Any) -> Any:
-        set_seed(self.args.seed)
-        if (model := self.request.model) is None:
-            is_saved = self._has_saved_config()
-            model = (
-                self.builder.rebuild(config, str(self.saved))
-                if is_saved
-                else self.builder.build(config, self.tokenizer)
-            )
-        fit_to_tokenizer(model, self.tokenizer)
-        if self.trains and not self.saved:
-            self.record.plan["init"] = give_initial_values(model, self.plan.model.init, self.args.seed, self.record)
-        example = make_batch(self.objective, [self.data.validation[0]], np.random.default_rng(0))
-        if self.record.model_type not in FAMILIES:
+def prepare_model(job: Job, settings: Settings, config: PreTrainedConfig, text: PreparedText) -> Any:
+    """The model, fitted to the tokenizer and the objective. A checkpoint's weights are loaded when training starts."""
+    with job.processes.failing_together():
+        set_seed(settings.training.seed)
+        if (model := job.inputs.model) is None:
+            builder, saved = ModelBuilder(settings.model, job.code("model_class")), _saved_model(job, settings.model)
+            model = builder.rebuild(config, saved) if saved else builder.build(config, text.tokenizer)
+        fit_to_tokenizer(model, text.tokenizer)
+        example = make_batch(text.objective, [text.rows.validation[0]], np.random.default_rng(0))
+        if settings.model_type not in FAMILIES:
             try_out(model, example)
         fit_generation(model, example["labels"])
-        if self.args.label_smoothing_factor and (
-            family_of(self.record.model_type).training_inputs
-            or not hasattr(model, "prepare_decoder_input_ids_from_labels")
-        ):
+        has_own_loss = settings.family.training_inputs or not hasattr(model, "prepare_decoder_input_ids_from_labels")
+        if settings.training.label_smoothing_factor and has_own_loss:
             raise ValueError(f"{type(model).__name__} has to compute its own loss. Drop --label_smoothing_factor.")
-        if self.saved:
-            require_same_class(model, self.saved)
-        if self.start.stage == "trained":
-            load_weights(model, self.start.path)
-        return model
+        if job.start.saved:
+            require_same_class(model, job.start.saved)
+        if job.start.stage == "trained":
+            load_weights(model, job.start.path)
+    say(f"The model has {model.num_parameters():,} parameters.")
+    return model
 
-    def _take_over(self) -> None:
-        self.record.stage, self.record.was_stopped = "training", False
-        if self.folder.is_locked:
-            self.folder.take_over(self.record, self.start.step, self.start.replaces)
-            remember_consent(self.record.flags, self.folder.path)
 
-    def _report(self, split: str, metrics: dict[str, float]) -> None:
-        self.trainer.log_metrics(split, metrics)
-        self.metrics |= metrics
-        if self.folder.is_locked:
-            for name, content in ((split, metrics), ("all", self.metrics)):
-                text = json.dumps(content, indent=4, sort_keys=True)
-                (self.folder.staging / f"{name}_results.json").write_text(text, encoding="utf-8")
+def workload_of(job: Job, settings: Settings, text: PreparedText, model: Any) -> Workload | None:
+    if not job.start.trains:
+        return None
+    rows, length, args = text.rows.train, settings.objective.max_seq_length, settings.training
+    shape = settings.step_rows, length, text.objective.lengths(length)[1]
+    return Workload(
+        model=model,
+        is_new=not job.start.saved,
+        rows=rows,
+        has_lanes=isinstance(rows, LaneRows),
+        steps=max(settings.rows_to_train(rows) / settings.step_rows, 1),
+        step_operations=Operations.of(model).of_batch(*shape) if has_t5_blocks(model) else 0,
+        is_on_cpu=args.device.type == "cpu",
+        is_bf16=args.bf16,
+    )
 
-    def train(self) -> None:
-        """From the stage `training` to `trained`."""
-        args, trainer, record = self.args, self.trainer, self.record
-        choose_step(self.model, self.plan, record.plan, self.objective, self.data.validation, self.team)
-        if args.fp16 and family_of(record.model_type).has_uneven_scales:
-            warn("T5's activations overflow in fp16, and the loss turns to NaN. Use --bf16, or full precision.")
-        if self.plan.run.adafactor and record.flags.get("weight_decay"):
-            warn("As in the Flax script, --adafactor applies no --weight_decay. `--optim adafactor` does.")
-        say(f"Training with {told_recipe(self.plan)}.")
-        metrics = trainer.train(resume_from_checkpoint=self.start.checkpoint).metrics
 
-        stoppers = [each for each in trainer.callback_handler.callbacks if isinstance(each, EarlyStoppingCallback)]
-        is_done = any(each.early_stopping_patience_counter >= each.early_stopping_patience for each in stoppers)
-        record.step = trainer.state.global_step
-        record.was_stopped = record.step < trainer.state.max_steps and not is_done
-        if self.folder.is_locked:
-            self.folder.clear_staging()
-        self.team.wait()
-        trainer.save_model(str(self.folder.staging), _internal_call=True)
-        self.team.wait()
-        self._report(
-            "train", metrics | ({"train_samples": len(self.data.train)} if has_length(self.data.train) else {})
-        )
-        if self.folder.is_locked:
-            trainer.state.save_to_json(str(self.folder.staging / STATE_NAME))
-            self.folder.publish(record, "trained", is_whole=True)
-            trainer.keep_only_the_best()
-
-    def recall_training(self) -> None:
-        """In place of `train`, when an earlier process has done that."""
-        self.trainer.state = TrainerState.load_from_json(str(self.start.path / STATE_NAME))
-        self.metrics |= json.loads((self.start.path / "train_results.json").read_bytes())
-
-    def evaluate(self) -> None:
-        """From the stage `trained` to `finished`."""
-        args, trainer, folder, data = self.args, self.trainer, self.folder, self.data
-        if folder.is_locked:
-            folder.clear_staging()
-        if args.do_eval:
-            self._report("eval", {**trainer.evaluate(), "eval_samples": len(data.validation)})
-        if args.do_predict and data.test is not None:
-            self._report("test", trainer.predict(data.test).metrics or {})
-        elif args.do_predict:
-            warn(f"--do_predict has nothing to do, because {self.text.corpus.name} has no test split.")
-        # A sharded model cannot generate on one rank alone.
-        if args.process_index == 0 and not (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled):
-            self._show()
-
-        if folder.is_locked and args.do_train:
-            plot_loss(trainer.state, folder.staging / PLOT_NAME, list(data.validation_rows))
-            about = (self.objective, self.text.corpus.name, self.metrics, data)
-            write_card(folder.staging / CARD_NAME, self.plan, self.record, self.model, *about)
-            folder.publish(self.record, "trained")
-        elif folder.is_locked:
-            folder.publish_score(self.record)
-        if args.do_train and args.push_to_hub:
-            trainer.push_result()
-        if folder.is_locked and args.do_train:
-            folder.finish(self.record)
-        self.team.wait()
-
-    def _show(self) -> None:
-        rows = self.data.validation
-        shown = np.stack([raw_tokens(rows[index]) for index in range(0, len(rows), max(len(rows) // 4, 1))[:4]])
+@contextmanager
+def open_trainer(
+    job: Job, plan: Plan, text: PreparedText, model: Any, callbacks: list[TrainerCallback] | None
+) -> Iterator[PretrainingTrainer]:
+    """Meanwhile a signal saves the run before it stops it. Afterwards `model` is an ordinary model again."""
+    if job.start.trains and not job.start.saved and plan.model.init == "tuned":
+        tune_initial_values(model, plan.training.seed)
+    trainer = PretrainingTrainer(job, plan, text, model, callbacks or [])
+    with left_ordinary(model), trainer.signals:
         try:
-            say(f"\n{self.objective.show(self.model.eval(), shown.astype(np.int64))}")
-            if (share := self.metrics.get("eval_blank_accuracy")) is not None:
-                say(f"These rows are evenly spaced. Of all held-out blanks, the model fills {share:.1%} exactly.")
-        except Exception as error:
-            is_ours = all(type(each).__module__.startswith("transformers.") for each in (self.model, self.objective))
-            if is_ours and self.record.model_type in FAMILIES:
-                raise
-            # A `forward` that was written for training may need its labels. That is no reason to lose the results.
-            warn(f"No examples are shown, because {type(self.model).__name__} cannot generate: {error!r}")
+            yield trainer
+        except Preempted:
+            say(f"Stopped by a signal at step {trainer.state.global_step:,}. The same command continues the run.")
+            raise
+
+
+def train(trainer: PretrainingTrainer) -> dict[str, float]:
+    """Takes the steps that are left, and saves the model. The run is then `trained`."""
+    job, plan, record, rows = trainer.job, trainer.plan, trainer.record, trainer.text.rows.train
+    folder, args = job.folder, plan.training
+    choose_step(trainer.given_model, plan, trainer.objective, trainer.text.rows.validation, job.processes)
+    if args.fp16 and plan.family.has_uneven_scales:
+        warn("T5's activations overflow in fp16, and the loss turns to NaN. Use --bf16, or full precision.")
+    if plan.run.adafactor and plan.given.get("weight_decay"):
+        warn("As in the Flax script, --adafactor applies no --weight_decay. `--optim adafactor` does.")
+    if plan.run.total_batch_size:
+        split = f"{args.gradient_accumulation_steps} batch(es) of {args.per_device_train_batch_size}"
+        say(f"A step has {plan.step_rows:,} rows: {split} on each device.")
+    say(f"Training with {plan.optimizer_flags}.")
+    metrics = trainer.train(resume_from_checkpoint=job.start.checkpoint).metrics
+    metrics |= {"train_samples": len(rows)} if has_length(rows) else {}
+
+    stoppers = [each for each in trainer.callback_handler.callbacks if isinstance(each, EarlyStoppingCallback)]
+    is_done = any(each.early_stopping_patience_counter >= each.early_stopping_patience for each in stoppers)
+    record.step = trainer.state.global_step
+    record.was_stopped = record.step < trainer.state.max_steps and not is_done
+    if folder.is_locked:
+        folder.clear_staging()
+    job.processes.wait()
+    trainer.save_model(str(folder.staging), _internal_call=True)
+    job.processes.wait()
+    trainer.log_metrics("train", metrics)
+    if folder.is_locked:
+        folder.stage_results("train", metrics)
+        folder.stage_results("all", metrics)
+        trainer.state.save_to_json(str(folder.staging / STATE_NAME))
+        folder.publish(record, "trained", is_whole=True)
+        trainer.keep_only_the_best()
+    return metrics
+
+
+def recall_training(trainer: PretrainingTrainer) -> dict[str, float]:
+    """In place of `train`: what an earlier command has trained, if any has."""
+    if (start := trainer.job.start).stage != "trained":
+        return {}
+    trainer.state = TrainerState.load_from_json(str(start.path / STATE_NAME))
+    return json.loads((start.path / "train_results.json").read_bytes())
+
+
+def evaluate(trainer: PretrainingTrainer) -> dict[str, float]:
+    """Scores the held-out text, and shows a few examples."""
+    args, folder, text = trainer.args, trainer.job.folder, trainer.text
+    results = {}
+    if args.do_eval:
+        results["eval"] = trainer.evaluate() | {"eval_samples": len(text.rows.validation)}
+    if args.do_predict and text.rows.test is not None:
+        results["test"] = trainer.predict(text.rows.test).metrics or {}
+    elif args.do_predict:
+        warn(f"--do_predict has nothing to do, because {text.name} has no test split.")
+    if folder.is_locked:
+        folder.clear_staging()
+    for split, metrics in results.items():
+        trainer.log_metrics(split, metrics)
+        if folder.is_locked:
+            folder.stage_results(split, metrics)
+    # A sharded model cannot generate on one rank alone.
+    if args.process_index == 0 and not (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled):
+        show_examples(trainer.given_model, trainer.plan, text, results.get("eval", {}))
+    return {name: value for metrics in results.values() for name, value in metrics.items()}
+
+
+def publish(trainer: PretrainingTrainer, metrics: dict[str, float]) -> None:
+    """Adds the results, the plot and the model card to the folder, and uploads it if asked. The run is then `finished`."""
+    folder, record, text = trainer.job.folder, trainer.record, trainer.text
+    if folder.is_locked:
+        folder.stage_results("all", metrics)
+    if folder.is_locked and record.trains:
+        plot_loss(trainer.state, folder.staging / PLOT_NAME, list(text.rows.validation_rows))
+        write_card(folder.staging / CARD_NAME, trainer.plan, record, trainer.given_model, text, metrics)
+        folder.publish(record, "trained")
+    elif folder.is_locked:
+        folder.publish_score(record)
+    if record.trains and trainer.args.push_to_hub:
+        trainer.push_result()
+    if folder.is_locked and record.trains:
+        folder.finish(record)
+    trainer.job.processes.wait()

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 
 from ...data.denoising.collator_t5 import raw_tokens
-from ...data.denoising.seeded_collator import SeededCollatorMixin
 from ...tokenization_utils_base import PreTrainedTokenizerBase
 from .blanks import generate_greedily
 
@@ -112,13 +111,3 @@ def make_batch(
     """The tensors that `objective` makes of `rows`, which may be those of a dataset."""
     arrays = make_arrays(objective, np.stack([raw_tokens(row) for row in rows], dtype=np.int64), generator)
     return {name: torch.from_numpy(each) for name, each in arrays.items()}
-
-
-class ObjectiveCollator(SeededCollatorMixin):
-    """Corrupts the batches of `--data_order trainer`. [`Trainer`] seeds it for each one, from the batch's place in the run."""
-
-    def __init__(self, objective: Objective) -> None:
-        self.objective, self.seed = objective, None
-
-    def __call__(self, rows: Sequence[Any]) -> dict[str, torch.Tensor]:
-        return make_batch(self.objective, rows, self.get_generator())

@@ -1,14 +1,15 @@
 """The objectives that `--objective` names: their flags, and what they need of a tokenizer."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from tokenizers import AddedToken
 
+from ...data.bart_tokenizer_training import train_bart_tokenizer
 from ...data.denoising.collator_t5 import DataCollatorForT5MLM, find_sentinel_ids
-from ...models.byt5.tokenization_byt5 import ByT5Tokenizer
+from ...data.t5_tokenizer_training import train_t5_tokenizer
 from ...tokenization_utils_base import PreTrainedTokenizerBase
 from .bart import BartDenoising
 from .base import Objective
@@ -18,17 +19,35 @@ from .ul2 import DENOISERS, UL2, Denoiser
 
 
 _SENTINELS = 100
-# Those of a ByT5 whose stored run began with them.
-_BYTE_SENTINELS = tuple(range(258, 158, -1))
 
 
 @dataclass(frozen=True)
-class Entry:
-    """`build` takes a tokenizer and the flags in `defaults`. The tokenizer `needs` `"sentinels"`, a `"mask"` or neither."""
+class ObjectiveKind:
+    """
+    Attributes:
+        build (`Callable`): Makes the objective from a tokenizer and the flags in `defaults`.
+        defaults (`dict`): Its flags.
+        needs (`str`): What the tokenizer must have: `"sentinels"`, a `"mask"` or neither.
+        tag (`str`): What the model card's tags call it.
+        train_tokenizer (`Callable`): Trains a tokenizer for it, if none is given.
+        model_type (`str`): The type of model that it trains, if none is given.
+        has_one_shape (`bool`): Whether all its batches have the same lengths.
+        marks_language (`bool`): Whether its rows get the tokenizer's language code.
+    """
 
     build: Callable[..., Objective]
     defaults: dict[str, Any] = field(default_factory=dict)
     needs: str = ""
+    tag: str = ""
+    train_tokenizer: Callable[..., PreTrainedTokenizerBase] = train_t5_tokenizer
+    model_type: str = "t5"
+    has_one_shape: bool = False
+    marks_language: bool = False
+
+
+def _train_bart_tokenizer(texts: Any, vocab_size: int, lossless: bool, special_tokens: Any) -> PreTrainedTokenizerBase:
+    """It is always lossless."""
+    return train_bart_tokenizer(texts, vocab_size, special_tokens=special_tokens)
 
 
 def _span(
@@ -38,19 +57,35 @@ def _span(
 
 
 OBJECTIVES = {
-    "span": Entry(_span, {"mlm_probability": 0.15, "mean_noise_span_length": 3.0}, "sentinels"),
-    "ul2": Entry(UL2, {"denoisers": list(DENOISERS)}, "sentinels"),
-    "prefix_lm": Entry(PrefixLM),
-    "bart": Entry(
-        BartDenoising, {"mlm_probability": 0.3, "poisson_lambda": 3.0, "permute_sentence_ratio": 1.0}, "mask"
+    "span": ObjectiveKind(
+        _span,
+        {"mlm_probability": 0.15, "mean_noise_span_length": 3.0},
+        "sentinels",
+        "span-corruption",
+        has_one_shape=True,
+    ),
+    "ul2": ObjectiveKind(UL2, {"denoisers": list(DENOISERS)}, "sentinels", "ul2"),
+    "prefix_lm": ObjectiveKind(PrefixLM, tag="prefix-lm"),
+    "bart": ObjectiveKind(
+        BartDenoising,
+        {"mlm_probability": 0.3, "poisson_lambda": 3.0, "permute_sentence_ratio": 1.0},
+        needs="mask",
+        tag="denoising",
+        train_tokenizer=_train_bart_tokenizer,
+        model_type="bart",
+        marks_language=True,
     ),
 }
-NOISE_FLAGS = tuple(dict.fromkeys(name for entry in OBJECTIVES.values() for name in entry.defaults))
+NOISE_FLAGS = tuple(dict.fromkeys(name for kind in OBJECTIVES.values() for name in kind.defaults))
+
+
+def kind_of(name: str | None) -> ObjectiveKind:
+    """An objective of the user's own has no flags, and needs nothing."""
+    return OBJECTIVES.get(name or "", ObjectiveKind(Objective))
 
 
 def noise_defaults(name: str | None) -> dict[str, Any]:
-    """An objective of the user's own has no flags."""
-    return copy.deepcopy(OBJECTIVES[name].defaults) if name in OBJECTIVES else {}
+    return copy.deepcopy(kind_of(name).defaults)
 
 
 def check_objective(flags: Mapping[str, Any]) -> None:
@@ -60,20 +95,21 @@ def check_objective(flags: Mapping[str, Any]) -> None:
         raise ValueError(f"--objective must be {', '.join(OBJECTIVES)}, or your own as module:Class, not {name!r}.")
     for flag in NOISE_FLAGS:
         if flags.get(flag) is not None and flag not in noise_defaults(name):
-            users = " or ".join(each for each, entry in OBJECTIVES.items() if flag in entry.defaults)
+            users = " or ".join(each for each, kind in OBJECTIVES.items() if flag in kind.defaults)
             raise ValueError(
                 f"--{flag} is for --objective {users}, and this run's is {name or 'your own'}. Drop one of them."
             )
 
 
-def build_objective(flags: Mapping[str, Any], own: Any, tokenizer: PreTrainedTokenizerBase) -> Objective:
+def build_objective(
+    flags: Mapping[str, Any], own: Any, tokenizer: PreTrainedTokenizerBase, sentinel_ids: Sequence[int] = ()
+) -> Objective:
     """The objective that `flags` name, or the user's `own`: an instance, or what makes one from a tokenizer."""
     if own is None:
-        entry = OBJECTIVES[flags["objective"]]
-        options = {name: flags.get(name, value) for name, value in entry.defaults.items()}
-        if flags.get("byte_sentinels") and entry.needs == "sentinels" and isinstance(tokenizer, ByT5Tokenizer):
-            options["sentinel_ids"] = _BYTE_SENTINELS
-        return entry.build(tokenizer, **options)
+        kind = OBJECTIVES[flags["objective"]]
+        options = {name: flags.get(name, value) for name, value in kind.defaults.items()}
+        options |= {"sentinel_ids": sentinel_ids} if sentinel_ids and kind.needs == "sentinels" else {}
+        return kind.build(tokenizer, **options)
     objective = own(tokenizer) if callable(own) and not isinstance(own, Objective) else own
     if not isinstance(objective, Objective):
         raise ValueError(f"An objective of your own must be a subclass of `transformers.Objective`, not {own!r}.")
@@ -90,7 +126,7 @@ def prefix_tokens(flags: Mapping[str, Any]) -> list[str]:
 
 def with_needed_tokens(flags: Mapping[str, Any], tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
     """`tokenizer` or, if it was made for another objective, a copy with the tokens that this one needs."""
-    needs = OBJECTIVES[flags["objective"]].needs if flags["objective"] in OBJECTIVES else ""
+    needs = kind_of(flags["objective"]).needs
     unknown = tokenizer.unk_token_id
     lacking = [each for each in prefix_tokens(flags) if unknown in tokenizer.encode(each, add_special_tokens=False)]
     if needs == "sentinels" and not find_sentinel_ids(tokenizer):

@@ -1,0 +1,84 @@
+"""The defaults that follow from the flags alone. A run's record keeps them, so they hold on any machine."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from ...utils import is_torch_xla_available
+from ..families import family_of
+from ..objectives.catalog import noise_defaults
+from .arguments import ObjectiveArguments
+from .flags import Flags
+from .recipe import recipe
+
+
+DEFAULT_OUTPUT_DIR = "t5-mlm"
+# The filter would hide a NaN loss, and waits for the GPU at every step.
+_DEFAULTS = {"do_eval": True, "logging_nan_inf_filter": False, "save_checksums": True, "hold_out": "spread"}
+_TINY_LENGTH = 64
+_DEMONSTRATION = {
+    "max_steps": 1000,
+    "per_device_train_batch_size": 16,
+    "per_device_eval_batch_size": 64,
+    "logging_steps": 100,
+}
+
+
+def is_continued(flags: Mapping[str, Any], objects: Collection[str]) -> bool:
+    """Whether the run begins with pretrained weights."""
+    return bool(flags.get("model_name_or_path")) or "pretrained_model" in objects
+
+
+def flag_of_trainers_loader(flags: Mapping[str, Any]) -> str | None:
+    """One that only Trainer's own data loader can follow."""
+    config = flags.get("accelerator_config") or {}
+    is_about_batches = any(word in str(config) for word in ("_batches", "_sampler", "num_steps"))
+    asked = {
+        "train_sampling_strategy": flags.get("train_sampling_strategy", "random") != "random",
+        "dataloader_in_order": flags.get("dataloader_in_order") is False,
+        "accelerator_config": is_about_batches or (isinstance(config, str) and not config.startswith("{")),
+        "parallelism_config": bool(flags.get("parallelism_config")),
+    }
+    return next((name for name, is_asked in asked.items() if is_asked), None)
+
+
+def with_defaults(given: Flags, objects: Collection[str] = (), model_type: str = "t5") -> Flags:
+    """
+    The flags `given`, and all that follows from them on any hardware. A flag always wins.
+
+    Args:
+        given (`dict`):
+            Normalized flags.
+        objects (`Collection[str]`):
+            What was passed to [`pretrain`] as an object, under the names of `Inputs.objects`.
+        model_type (`str`):
+            The library's type that the model is of, or derives from.
+    """
+    flags = dict(given)
+    if "evaluation_strategy" in flags:
+        flags["eval_strategy"] = flags.pop("evaluation_strategy")
+    if dtype := flags.pop("dtype", None):
+        flags = {"bf16": dtype == "bfloat16", "fp16": dtype == "float16", **flags}
+
+    present = {name for name, value in flags.items() if value} | set(objects)
+    has_weights = is_continued(flags, objects)
+    family = family_of(model_type)
+    objective = None if "objective" in objects else flags.get("objective", family.objective)
+    defaults: Flags = {**_DEFAULTS, "max_seq_length": ObjectiveArguments.max_seq_length}
+    defaults |= noise_defaults(objective)
+    if not has_weights and not present & {"config_name", "model_type", "model"}:
+        defaults["max_seq_length"] = _TINY_LENGTH
+    if not present & {"dataset_name", "train_file", "train_dataset", "num_train_epochs"}:
+        defaults |= _DEMONSTRATION
+    if not present & {"dataset_name", "train_file", "train_dataset"}:
+        defaults["demonstration"] = "docstrings"
+    if "eval_steps" in flags:
+        defaults["eval_strategy"] = "steps"
+    defaults["data_order"] = "trainer" if flag_of_trainers_loader(flags) or is_torch_xla_available() else "portable"
+    if flags.get("save_minutes") and not flags.keys() & {"save_steps", "load_best_model_at_end"}:
+        defaults["save_strategy"] = "no"
+    # Asking only for a pretrained model's evaluation is the one way to get no training without saying so.
+    defaults["do_train"] = not (has_weights and present & {"do_eval", "do_predict"})
+    # A model object has its weights already, and the Flax script's flags mean what they did there.
+    is_tuned = family.has_tuned_init and not has_weights and not present & {"model", "adafactor"}
+    flags = {"init": "tuned" if is_tuned else "stock", **flags}
+    return defaults | flags | recipe(flags, has_weights, family) | {"objective": objective}

@@ -1,0 +1,185 @@
+"""
+A run's flags with every default filled in. `Settings` has those that are known before the text is read, and `Plan`
+also those that depend on the text and the model. Neither changes once it is made.
+"""
+
+from collections.abc import Collection, Mapping
+from copy import deepcopy
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Any
+
+import torch
+
+from ...data.corpus.arguments import CorpusArguments
+from ...trainer import Trainer
+from ...trainer_utils import has_length
+from ...training_args import OptimizerNames, TrainingArguments
+from ..console import say, warn
+from ..families import Family, family_of, uses_every_weight
+from ..objectives.catalog import kind_of
+from ..tuned_init import can_be_tuned
+from .arguments import ModelArguments, ObjectiveArguments, RunArguments
+from .batch_size import lanes_for, split_step
+from .combinations import check_combinations
+from .defaults import is_continued
+from .flags import Flags, declared_defaults, part_of, spell
+from .flags_file import read_flags_file
+from .hardware import default_workers
+from .inputs import MODEL_OBJECTS
+from .recipe import RECIPES, Workload, recipe
+
+
+@dataclass(frozen=True)
+class Settings:
+    """
+    Attributes:
+        given (`Mapping`): The flags that the user has given, over all commands of the run.
+        values (`Mapping`): Every flag that is set, for this machine. The other attributes hold the same, typed.
+        objects (`frozenset`): The names of what was passed as an object.
+        model_type (`str`): The library's type that the model is of, or derives from.
+    """
+
+    given: Mapping[str, Any]
+    values: Mapping[str, Any]
+    objects: frozenset[str]
+    model_type: str
+    model: ModelArguments
+    corpus: CorpusArguments
+    objective: ObjectiveArguments
+    run: RunArguments
+    training: TrainingArguments
+
+    @property
+    def family(self) -> Family:
+        return family_of(self.model_type)
+
+    @property
+    def step_rows(self) -> int:
+        """The rows of a step, in all processes together."""
+        args = self.training
+        return self.run.total_batch_size or args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+
+    @property
+    def lanes(self) -> int:
+        """How many parts a stream is read in."""
+        fitting = min(lanes_for(self.step_rows), self.corpus.max_train_samples or self.step_rows)
+        return self.values.get("lanes") or self.run.stream_lanes or fitting
+
+    def rows_to_train(self, rows: Any) -> float:
+        """In the whole run, given the `rows` of one epoch."""
+        if self.training.max_steps > 0:
+            return self.training.max_steps * self.step_rows
+        # Trainer will refuse a dataset without a length, and say why.
+        return self.training.num_train_epochs * len(rows) if has_length(rows) else 0
+
+
+@dataclass(frozen=True)
+class Plan(Settings):
+    """What is `chosen` for the text and the model goes into the run's record, and holds for every resume."""
+
+    chosen: Mapping[str, Any]
+
+    @property
+    def optimizer_flags(self) -> str:
+        """As they would be typed."""
+        args = self.training
+        flags = {"optim": OptimizerNames(args.optim).value, "optim_args": args.optim_args}
+        flags |= {"learning_rate": args.learning_rate, "embedding_rate": self.run.embedding_rate}
+        return spell({name: value for name, value in flags.items() if value is not None})
+
+
+def _typed(values: Flags, objects: Collection[str]) -> dict[str, Any]:
+    """The attributes that follow from `values`."""
+    groups = {"model": ModelArguments, "objective": ObjectiveArguments, "run": RunArguments}
+    parts = {name: part_of(values, group) for name, group in groups.items()}
+    parts["corpus"] = part_of(values, CorpusArguments, has_dataset="train_dataset" in objects)
+    # `TrainingArguments` changes the dicts that it is given.
+    args = part_of(deepcopy(values), TrainingArguments)
+    if values.get("halley"):
+        args.optim_args = ",".join(filter(None, [args.optim_args, "halley=True"]))
+    if rows := values.get("total_batch_size"):
+        split = split_step(rows, args.world_size * max(args.n_gpu, 1), args.per_device_train_batch_size)
+        args.per_device_train_batch_size, args.gradient_accumulation_steps = split
+    if args.fsdp_plugin_args and "state_dict_type" not in str(args.fsdp_config) and not args.save_only_model:
+        args.fsdp_plugin_args["state_dict_type"] = "SHARDED_STATE_DICT"
+    return parts | {"training": args, "values": MappingProxyType(values)}
+
+
+def make_settings(given: Flags, values: Flags, objects: Collection[str], model_type: str) -> Settings:
+    """From the flags that are `given`, and their `values` with all defaults. Refuses those that cannot work together."""
+    check_combinations(values, objects, family_of(model_type))
+    # A `forward` of one's own need not name its arguments.
+    values = {"dataloader_num_workers": default_workers(values, objects), "remove_unused_columns": False} | values
+    if (
+        values.get("streaming")
+        and values["data_order"] == "trainer"
+        and not kind_of(values["objective"]).has_one_shape
+    ):
+        values["accelerator_config"] = _without_dispatch(values.get("accelerator_config"))
+    settings = Settings(
+        given=MappingProxyType(dict(given)),
+        objects=frozenset(objects),
+        model_type=model_type,
+        **_typed(values, objects),
+    )
+    args = settings.training
+    if args.do_train and args.optim in RECIPES and not args.optim_target_modules:
+        # A stand-in model, so that a mistake in --optim_args shows before the corpus is prepared.
+        stand_in: Any = torch.nn.Linear(1, 1, device="meta")
+        Trainer.get_optimizer_cls_and_kwargs(args, stand_in)
+    return settings
+
+
+def _without_dispatch(config: dict[str, Any] | str | None) -> dict[str, Any]:
+    """To hand out the batches of a stream, the first process would join them, for which they need one shape."""
+    settings = read_flags_file(config) if isinstance(config, str) else config or {}
+    if settings.get("dispatch_batches"):
+        raise ValueError("Only --objective span makes batches of one shape. Set `dispatch_batches` to false.")
+    return {**settings, "dispatch_batches": False}
+
+
+def make_plan(settings: Settings, work: Workload | None) -> Plan:
+    """Decides what has waited for the `work`. A command that trains nothing has none, and leaves nothing to decide."""
+    chosen, defaults = (_choices(settings, work), _trainer_defaults(settings, work)) if work else ({}, {})
+    typed = _typed(defaults | dict(settings.values) | chosen, settings.objects)
+    return Plan(**vars(settings) | typed, chosen=MappingProxyType(chosen))
+
+
+def _choices(settings: Settings, work: Workload) -> Flags:
+    chosen: Flags = {"init": _initial_values(settings, work.model) if work.is_new else settings.model.init}
+    chosen |= {"lanes": settings.lanes} if work.has_lanes else {}
+    if "halley" in settings.values:
+        # The run chose its recipe when it began.
+        return chosen
+    flags, has_weights = dict(settings.given) | chosen, is_continued(settings.given, settings.objects)
+    unset = {name: declared_defaults()[name] for name in recipe(flags, has_weights, settings.family)}
+    return chosen | unset | recipe(flags, has_weights, settings.family, work)
+
+
+def _initial_values(settings: Settings, model: Any) -> str:
+    """What `--init` says, if that can be done."""
+    init, is_asked, name = settings.model.init, "init" in settings.given, type(model).__name__
+    if init == "tuned" and can_be_tuned(model):
+        say("It starts from tuned initial values. --init stock keeps its class's own.")
+        return "tuned"
+    if init == "tuned" and is_asked:
+        raise ValueError(f"--init tuned has no values for the layers of this {name}. Drop it.")
+    if init == "tuned":
+        say(f"No values are tuned for the layers of this {name}. Give a model that it is compared with --init stock.")
+    elif "model" in settings.objects and can_be_tuned(model) and not is_asked and not settings.run.adafactor:
+        warn(
+            'The model keeps the weights that it came with. With `init="tuned"`, which a model from a class or a config '
+            "gets, it learns far sooner. Give both the same `init` to compare them."
+        )
+    return "stock"
+
+
+def _trainer_defaults(settings: Settings, work: Workload) -> Flags:
+    batches = settings.training.gradient_accumulation_steps if settings.run.data_order == "trainer" else 1
+    # As in the Flax script, an epoch has only full batches, if there is one.
+    defaults = {"dataloader_drop_last": not has_length(work.rows) or len(work.rows) >= settings.step_rows // batches}
+    # The search costs time at every step. An object may have been given weights that nothing uses.
+    if not settings.objects & MODEL_OBJECTS and uses_every_weight(work.model, settings.model_type):
+        defaults["ddp_find_unused_parameters"] = False
+    return defaults

@@ -1,0 +1,164 @@
+"""Chooses the optimizer and its settings. benchmark/README.md has the measurements."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ...optimization_muon import Muon
+from ...trainer_optim_args import boolean
+from ..console import say
+from ..families import Family
+from ..tuned_init.t5 import has_t5_blocks
+from .flags import Flags, without
+
+
+FLAX_RECIPE: dict[str, Any] = {"optim": "adafactor", "optim_args": "scale_parameter=True", "max_grad_norm": 0.0}
+# These rates are relative to each tensor's size.
+RECIPES: dict[str, dict[str, Any]] = {
+    "muon": {"learning_rate": 0.04, "weight_decay": 0.01, "warmup_steps": 0.05},
+    "adamw_rms": {"learning_rate": 0.02, "warmup_steps": 0.05},
+    "adafactor": {"learning_rate": 0.02, "max_grad_norm": 0.0, "warmup_steps": 0.05},
+}
+CONTINUED_RATE = 0.001
+# With T5's tuned initial values, whose embeddings are of size 1.
+EMBEDDING_RATES = {"muon": 5.0, "adamw_rms": 10.0}
+# Those are for a run of up to so many steps. A longer one's fall with its length, to this share.
+_EMBEDDING_STEPS, _LEAST_EMBEDDING_SHARE = 1000, 0.2
+# A separate head's, as a share of the embeddings' over the root of the width, by which T5 divides a tied head's logits.
+_HEAD_RATES = {"adamw_rms": 1.0}
+_USUAL_HEAD_RATE = 0.5
+# What else those optimizers get with those initial values. Under Muon, Adam has the embeddings, norms and biases.
+TUNED_SETTINGS = {"adam_beta1": 0.8, "weight_decay": 0.01}
+# For the families whose tensors start at one size. Their rates are absolute, as AdamW's are.
+_EVEN_RECIPE: dict[str, Any] = {"weight_decay": 0.01, "warmup_steps": 0.05}
+_EVEN_CONTINUED_RATE = 2e-5
+_EVEN_RATE, _ITS_WIDTH = 0.003, 128
+# Muon needs fewer steps than `adamw_rms`, but not few enough to pay for more than this share of the model's work.
+_MOST_COST = 0.2
+# A flag that is meant for one optimizer leaves no choice.
+_DECISIVE = ("optim", "optim_args", "optim_target_modules", "learning_rate", "embedding_rate")
+
+
+@dataclass(frozen=True)
+class Workload:
+    """
+    What a run is about to train.
+
+    Attributes:
+        model (`PreTrainedModel`): The model, which `is_new` unless the run has saved it before.
+        rows (`Dataset` or a stream): The rows of an epoch. A stream `has_lanes`, except under `--data_order trainer`.
+        steps (`float`): How many the whole run takes.
+        step_operations (`int`): The floating-point operations of one step, if the model has T5's blocks, and else 0.
+        is_on_cpu, is_bf16 (`bool`): Where and how it computes.
+    """
+
+    model: Any
+    is_new: bool
+    rows: Any
+    has_lanes: bool
+    steps: float
+    step_operations: int
+    is_on_cpu: bool
+    is_bf16: bool
+
+
+def optimizer_settings(optim_args: str | None) -> dict[str, str]:
+    return dict(item.partition("=")[::2] for item in (optim_args or "").replace(" ", "").split(","))
+
+
+def _scale_setting(optim_args: str | None) -> bool | None:
+    settings = optimizer_settings(optim_args)
+    try:
+        return boolean(settings["scale_parameter"]) if "scale_parameter" in settings else None
+    except ValueError as error:
+        raise ValueError(f"`scale_parameter` in --optim_args must be {error}.") from None
+
+
+def _scales_its_steps(flags: Mapping[str, Any]) -> bool:
+    """Whether the optimizer's steps are relative to each tensor's size, which T5 needs."""
+    return flags["optim"] == "adamw_rms" or (flags["optim"] in RECIPES and bool(_scale_setting(flags["optim_args"])))
+
+
+def takes_tuned_recipe(flags: Mapping[str, Any], family: Family) -> bool:
+    """Whether the optimizer and the initial values are those that `TUNED_SETTINGS` were found with."""
+    is_tuned = flags.get("init") == "tuned" and family.has_uneven_scales
+    return is_tuned and flags["optim"] in EMBEDDING_RATES and _scales_its_steps(flags)
+
+
+def recipe(flags: Mapping[str, Any], has_weights: bool, family: Family, work: Workload | None = None) -> Flags:
+    """
+    The optimizer, and those of its settings that `flags` leave open.
+
+    Without the `work` it is a preview, which is enough to check the flags and to see what a changed flag would alter.
+    """
+    if flags.get("adafactor"):
+        if "optim" in flags or "optim_args" in flags:
+            raise ValueError(
+                "--adafactor chooses the optimizer and its arguments. Drop it, or --optim and --optim_args."
+            )
+        return without(FLAX_RECIPE, flags) | {"weight_decay": 0.0} | ({"halley": False} if work else {})
+
+    optim = _optimizer(flags, has_weights, family, work)
+    optim_args = flags.get("optim_args", "").replace(" ", "")
+    if (optim == "adafactor" or (optim == "muon" and family.has_uneven_scales)) and _scale_setting(optim_args) is None:
+        optim_args = f"scale_parameter=True,{optim_args}".rstrip(",")
+    chosen = {"optim": optim, "optim_args": optim_args or None}
+
+    settings = {}
+    if _scales_its_steps(chosen):
+        settings = RECIPES[optim] | ({"learning_rate": CONTINUED_RATE} if has_weights else {})
+    elif not family.has_uneven_scales and (optim == "muon" or "optim" not in flags):
+        settings = _EVEN_RECIPE | _even_rate(has_weights, work)
+    if optim == "muon" and family.muon_modules:
+        settings["optim_target_modules"] = family.muon_modules
+    if work and has_t5_blocks(work.model) and takes_tuned_recipe({**flags, **chosen}, family):
+        settings |= TUNED_SETTINGS | {"embedding_rate": _embedding_rate(optim, work)}
+    if work:
+        # Halley's method is the faster way to Muon's step on a CPU.
+        is_open = not optimizer_settings(optim_args).keys() & {"halley", "ns_steps"}
+        chosen["halley"] = optim == "muon" and work.is_on_cpu and is_open
+    return without(settings, flags) | chosen
+
+
+def _optimizer(flags: Mapping[str, Any], has_weights: bool, family: Family, work: Workload | None) -> str:
+    if flags.get("optim"):
+        return flags["optim"]
+    if has_weights:
+        # What they were trained with.
+        return "adafactor" if family.has_uneven_scales else "adamw_torch_fused"
+    if not (work and work.step_operations) or flags.keys() & _DECISIVE:
+        return "muon"
+    if (cost := _muon_cost(work, family)) <= _MOST_COST:
+        say(f"Muon adds {cost:.0%} to the model's work, and is chosen over adamw_rms.")
+        return "muon"
+    say(f"With so few tokens a step, Muon would add {cost:.0%} to the model's work, so adamw_rms is chosen.")
+    return "adamw_rms"
+
+
+def _muon_cost(work: Workload, family: Family) -> float:
+    """Its operations, as a share of the model's. An inverse takes about as long as two products of its size."""
+    sides = [sorted(matrix.shape) for matrix in Muon.hidden_matrices(work.model, family.muon_modules)]
+    if not work.is_on_cpu:
+        return sum(5 * (4 * short**2 * long + 2 * short**3) for short, long in sides) / work.step_operations
+    # In bf16 the model's products take about half the time of Halley's, which are in float32.
+    model_operations = work.step_operations // (2 if work.is_bf16 else 1)
+    return sum(4 * short**2 * long + 4 * short**3 for short, long in sides) / model_operations
+
+
+def _even_rate(has_weights: bool, work: Workload | None) -> Flags:
+    """A new model's gives Muon's steps one norm at any width."""
+    if has_weights or work is None:
+        return {"learning_rate": _EVEN_CONTINUED_RATE} if has_weights else {}
+    width = work.model.get_input_embeddings().weight.shape[1]
+    return {"learning_rate": float(f"{_EVEN_RATE * (_ITS_WIDTH / max(width, _ITS_WIDTH)) ** 0.5:.2g}")}
+
+
+def _embedding_rate(optim: str, work: Workload) -> float:
+    """A high rate teaches the embeddings soon, and its noise costs a long run more than that gains."""
+    share = min(max((_EMBEDDING_STEPS / work.steps) ** 0.75, _LEAST_EMBEDDING_SHARE), 1.0)
+    return round(EMBEDDING_RATES[optim] * share, 2) * work.model.config.initializer_factor
+
+
+def head_rate(optim: str, width: int) -> float:
+    """A separate head's rate, as a share of the embeddings'."""
+    return _HEAD_RATES.get(optim, _USUAL_HEAD_RATE) * width**-0.5

@@ -1,0 +1,1 @@
+"""The Trainer, its evaluation and its step."""

@@ -1,0 +1,44 @@
+"""Gives the weights that need other settings than the rest their own groups in the optimizer."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from ..settings.plan import Plan
+from ..settings.recipe import head_rate
+from ..tuned_init.t5 import has_t5_blocks
+
+
+def regroup(optimizer: torch.optim.Optimizer, model: Any, plan: Plan) -> None:
+    norms = {each.weight for each in model.modules() if type(each).__name__ == plan.family.offset_norms}
+    _set_apart(optimizer, norms, _scale_as_if_one)
+    if factor := plan.run.embedding_rate:
+        table, head = model.get_input_embeddings(), model.get_output_embeddings()
+        _set_apart(optimizer, {table.weight}, partial(_at_absolute_rate, factor=factor))
+        if has_t5_blocks(model) and head.weight is not table.weight:
+            factor *= head_rate(plan.training.optim, model.config.d_model)
+            _set_apart(optimizer, {head.weight}, partial(_at_absolute_rate, factor=factor))
+
+
+def _set_apart(optimizer: torch.optim.Optimizer, weights: set[Any], changes: Callable[[dict], dict]) -> None:
+    """Moves `weights` into groups of their own, with the `changes` to their groups' settings, if there are any."""
+    for group in list(optimizer.param_groups):
+        if (moved := [weight for weight in group["params"] if weight in weights]) and (changed := changes(group)):
+            group["params"] = [weight for weight in group["params"] if weight not in weights]
+            optimizer.add_param_group({**group, **changed, "params": moved})
+
+
+def _scale_as_if_one(group: dict[str, Any]) -> dict[str, Any]:
+    """Steps that are relative to a tensor's size would nearly freeze weights that are stored as their distance from 1."""
+    if not group.get("scale_parameter"):
+        return {}
+    return {"min_scale": 1.0} if "min_scale" in group else {"eps": (group["eps"][0], 1.0)}
+
+
+def _at_absolute_rate(group: dict[str, Any], factor: float) -> dict[str, Any]:
+    """A high rate that was relative to their size would make embeddings grow without bound."""
+    if group["lr"] is None:
+        raise ValueError("This optimizer sets its own rates, so --embedding_rate cannot apply. Drop it.")
+    return {"lr": factor * group["lr"]} | ({"scale_parameter": False} if "scale_parameter" in group else {})

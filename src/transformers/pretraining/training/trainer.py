@@ -1,0 +1,375 @@
+"""The Trainer of [`pretrain`]. Its run can be stopped at any step, and can go on with other hardware."""
+
+import os
+import re
+import time
+from copy import copy
+from dataclasses import replace
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...data.tokenizer_fit import token_byte_lengths
+from ...trainer import DEFAULT_PROGRESS_CALLBACK
+from ...trainer_callback import PrinterCallback, TrainerCallback
+from ...trainer_resume.changes import Changes, Differences
+from ...trainer_resume.recorder import data_seed
+from ...trainer_resume.regrouping import rest_of_run
+from ...trainer_resume.tracker import unprepared
+from ...trainer_utils import PREFIX_CHECKPOINT_DIR, HubStrategy, TrainOutput
+from ...training_args import TrainingArguments
+from ...utils.hub import PushInProgress
+from ..console import say
+from ..data.loader import StepLoader
+from ..data.position import OrderPosition
+from ..data.prepare import PreparedText
+from ..data.steps import RowOrder
+from ..data.trainer_order import ObjectiveCollator
+from ..distributed.fsdp import await_unused_weights, save_description, set_up_fsdp, whole_weights
+from ..distributed.signals import Preempted, Signals, outlive_signals
+from ..folder.names import files_in
+from ..folder.record import RunRecord
+from ..folder.uploads import Uploads
+from ..job import Job
+from ..model.operations import COUNTED_TYPES, Operations, peak_of_run
+from ..report.log_lines import Bars, LogLines
+from ..settings.batch_size import split_step
+from ..settings.plan import Plan
+from ..settings.user_code import remember_consent
+from ..tuned_init.t5 import has_t5_blocks
+from .callbacks import AfterSave, AfterStep, ZeroGradients, non_finite_guard
+from .evaluation import DenoisingTrainer
+from .parameter_groups import regroup
+
+
+_TRAINING_STATE = re.compile(r"data_state|rng_state|optimizer|pytorch_model_fsdp|global_step|\.")
+_NO_BATCH = "The training text does not fill one batch. Add text, or use shorter or fewer rows."
+
+
+class _FlagChanges(Changes):
+    """A run that has a record has named its changed flags before it trains. What follows from them is left to say."""
+
+    are_flags_named = False
+
+    def name(self, changed: Differences, effect: str = "") -> None:
+        # A callback's arguments, which go by `Class.name`, are not flags.
+        named = [name for name in changed if self.are_flags_named and "." not in name]
+        super().name({name: values for name, values in changed.items() if name not in named}, effect)
+        if named and effect:
+            self.say(f"--{named[0]}: {effect}")
+
+    def say(self, line: str) -> None:
+        say(line)
+
+
+class PretrainingTrainer(DenoisingTrainer):
+    """
+    Trains `model` on `text` as `plan` says. The job's folder deletes old checkpoints in place of [`Trainer`], which
+    would go by their names.
+
+    Attributes:
+        record (`RunRecord`): The run's. Each checkpoint gets a copy, so that it can be resumed wherever it is taken.
+        given_model (`PreTrainedModel`): `model`, without what accelerate wraps it in.
+        signals (`Signals`): After a signal to any process, all save a checkpoint of one step and raise `Preempted`.
+    """
+
+    model: Any
+    push_in_progress: Any
+    _resume_changes: _FlagChanges
+    _tr_loss: torch.Tensor
+
+    def __init__(self, job: Job, plan: Plan, text: PreparedText, model: Any, callbacks: list[TrainerCallback]) -> None:
+        self.job, self.plan, self.text, self.objective, self.given_model = job, plan, text, text.objective, model
+        begun = job.start.record
+        self.record = replace(begun, plan=begun.plan | dict(plan.chosen), trained_text=text.trained_lists)
+        self.signals, self._bars, self._has_folder = Signals(), Bars(), False
+        self._position: OrderPosition | None = None
+        self._checkpoint_record: RunRecord | None = None
+        self._model_files: list[str] = []
+        self._saved_step, self._saved_at = job.start.step, time.monotonic()
+        self._earlier_tokens = self._agreed_tokens = 0
+
+        # Trainer changes its arguments, and the plan must stay as it is.
+        args = copy(plan.training)
+        args.save_total_limit = None
+        # In this order, a first step whose loss is not finite takes nothing over.
+        callbacks = [non_finite_guard(args), AfterStep(self._take_over_folder), *callbacks]
+        callbacks += [ZeroGradients()] if plan.family.has_experts else []
+        # Last, so that the files which other callbacks add to a checkpoint go with it.
+        callbacks.append(AfterSave(self._tidy_checkpoints))
+        super().__init__(
+            model=model,
+            args=args,
+            data_collator=ObjectiveCollator(text.objective),
+            train_dataset=text.rows.train,
+            eval_dataset=text.rows.validation,
+            processing_class=text.tokenizer,
+            callbacks=callbacks,
+            token_bytes=token_byte_lengths(text.tokenizer),
+            eval_sources=text.rows.validation_rows,
+        )
+        self.remove_callback(PrinterCallback if args.disable_tqdm else DEFAULT_PROGRESS_CALLBACK)
+        if not args.disable_tqdm:
+            self.add_callback(self._bars)
+        self._resume_changes = _FlagChanges()
+        self._uploads = Uploads(job.folder, str(self.hub_model_id), args)
+        is_counted = plan.model_type in COUNTED_TYPES and has_t5_blocks(model)
+        self._operations = Operations.of(model) if is_counted else None
+        if plan.run.peak_tflops and not is_counted:
+            raise ValueError(f"The operations of {type(model).__name__} are not counted. Drop --peak_tflops.")
+
+    def create_accelerator_and_postprocess(self) -> None:
+        super().create_accelerator_and_postprocess()
+        set_up_fsdp(self)
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
+        is_new, optimizer = self.optimizer is None, super().create_optimizer(*args, **kwargs)
+        if is_new:
+            regroup(optimizer, self.model, self.plan)
+        return optimizer
+
+    # The data
+
+    def get_train_dataloader(self) -> Any:
+        args = self.args
+        if self.plan.run.total_batch_size:
+            # `auto_find_batch_size` may have lowered the batch.
+            replicas = max(args.n_gpu, 1)
+            most = max(self._train_batch_size // replicas, 1)
+            size, args.gradient_accumulation_steps = split_step(
+                self.plan.run.total_batch_size, args.world_size * replicas, most
+            )
+            self._train_batch_size = size * replicas
+        if self.plan.run.data_order == "trainer":
+            base = unprepared(loader := super().get_train_dataloader())
+            base.worker_init_fn = partial(outlive_signals, then=base.worker_init_fn)
+            return loader
+        rows = self.get_total_train_batch_size(args)
+        if rows != self._train_batch_size * args.gradient_accumulation_steps * args.world_size:
+            raise ValueError("Tensor and context parallelism need Trainer's data loader. Pass --data_order trainer.")
+        order = RowOrder(self.train_dataset, self.objective, data_seed(args), rows, args.dataloader_drop_last)
+        if not order.steps_left(0):
+            raise ValueError(_NO_BATCH)
+        self._position = OrderPosition(StepLoader(order, args, self._train_batch_size), self.job.processes)
+        if checkpoint := self.job.start.checkpoint:
+            self._position.restore(checkpoint, self._saved_step)
+        return self._position.loader
+
+    def num_examples(self, dataloader: Any) -> int:
+        return len(dataloader.order.rows) if isinstance(dataloader, StepLoader) else super().num_examples(dataloader)
+
+    def set_initial_training_values(self, args: TrainingArguments, dataloader: Any) -> Any:
+        epochs, per_epoch, *others, max_steps = super().set_initial_training_values(args, dataloader)
+        if self._position is not None and self._position.is_shifted and not dataloader.order.is_stream:
+            place = dataloader.epoch, self._saved_step, dataloader.order.steps_left(dataloader.place)
+            epochs, max_steps = rest_of_run(args, *place, epochs, per_epoch, max_steps)
+        return epochs, per_epoch, *others, max_steps
+
+    def _new_data_progress(self, dataloader: Any) -> Any:
+        if self._position is not None:
+            return self._position
+        progress = super()._new_data_progress(dataloader)
+        # A run's noise follows from its flags alone.
+        progress.follows_generators = False
+        return progress
+
+    # The steps
+
+    def train(self, *args: Any, **kwargs: Any) -> TrainOutput:
+        peak = peak_of_run(self.args, self.plan.run.peak_tflops)
+        self.add_callback(lines := LogLines(self._count_tokens, self._operations is not None, peak))
+        self._saved_at = time.monotonic()
+        try:
+            output = super().train(*args, **kwargs)
+        finally:
+            if self._data_progress is not None:
+                self._data_progress.close()
+            self._bars.close()
+            self.remove_callback(lines)
+        if self.state.global_step == 0:
+            raise ValueError(_NO_BATCH)
+        self._take_over_folder()
+        if self.state.global_step == self._initial_global_step:
+            # Only the end was left to do, which has no speed.
+            for name in [name for name in output.metrics if name.endswith(("_per_second", "_runtime"))]:
+                del output.metrics[name]
+        return output
+
+    def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
+        prepared = super()._prepare_for_training(*args, **kwargs)
+        await_unused_weights(self.model)
+        return prepared
+
+    def _init_training_state(
+        self, max_steps: int, steps_per_epoch: int, epochs: int, checkpoint: str | None, trial: Any
+    ) -> tuple[int, int]:
+        saved = None if checkpoint is None else RunRecord.peek(checkpoint)
+        self._resume_changes.are_flags_named = saved is not None
+        position = super()._init_training_state(max_steps, steps_per_epoch, epochs, checkpoint, trial)
+        if (step := self.state.global_step) > max_steps:
+            raise ValueError(
+                f"{checkpoint} is at step {step:,}, beyond the {max_steps:,} steps asked for. Ask for at least that "
+                "many, or name an earlier checkpoint in --resume_from_checkpoint."
+            )
+        # A checkpoint without a record counts as if it had had today's batches.
+        estimate = step * self.get_total_train_batch_size(self.args) * self.plan.objective.max_seq_length
+        self._earlier_tokens = int(saved.totals["tokens"] if saved and saved.totals else estimate)
+        return position
+
+    def _compare_with_checkpoint(self, args: TrainingArguments) -> None:
+        if not self._resume_changes.are_flags_named:
+            super()._compare_with_checkpoint(args)
+
+    def training_step(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> torch.Tensor:
+        inputs = inputs | self.plan.family.training_inputs
+        if self.label_smoother is not None:
+            # The model is not given the labels then.
+            inputs["decoder_input_ids"] = self.model.prepare_decoder_input_ids_from_labels(inputs["labels"])
+        return super().training_step(model, inputs, *args, **kwargs)
+
+    def _ask_others(self) -> tuple[bool, bool]:
+        """Whether any process has had a signal, and whether any has a save due by its clock."""
+        is_due = (
+            bool(self.plan.run.save_minutes) and time.monotonic() - self._saved_at >= 60 * self.plan.run.save_minutes
+        )
+        # Trainer's own loader has put its batches on the device, so there each process counts its tokens for all.
+        tokens = self._position.loader.take_tokens() if self._position else 0
+        *answers, tokens = self.job.processes.add_up(
+            [self.signals.has_come, is_due, tokens], timedelta(seconds=self.args.ddp_timeout)
+        )
+        if self._position:
+            self._tokens = self._agreed_tokens = self._agreed_tokens + tokens
+        return answers[0] > 0, answers[1] > 0
+
+    def _maybe_log_save_evaluate(
+        self, tr_loss: torch.Tensor, grad_norm: Any, model: nn.Module, trial: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        is_signalled, is_due = self._ask_others()
+        is_unsaved = self.state.global_step > self._saved_step
+        if is_unsaved and self.plan.run.save_minutes and (is_due or self.control.should_training_stop):
+            self.control.should_save = True
+        try:
+            if is_signalled:
+                raise Preempted
+            super()._maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, *args, **kwargs)
+        except Preempted:
+            # The checkpoint says what was still to be logged or evaluated, and the resume does that.
+            if is_unsaved:
+                self._save_checkpoint(model, trial)
+                self.control = self.callback_handler.on_save(self.args, self.state, self.control)
+            raise
+
+    def _finalize_training(self, *args: Any, **kwargs: Any) -> TrainOutput:
+        # The losses since the last log would be those of this process alone.
+        self._tr_loss = self.accelerator.reduce(self._tr_loss, "mean")
+        return super()._finalize_training(*args, **kwargs)
+
+    def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
+        if self._ask_others()[0]:
+            raise Preempted
+        return super().prediction_step(*args, **kwargs)
+
+    def _count_tokens(self) -> int:
+        return self._earlier_tokens + self.tokens_trained
+
+    def floating_point_ops(self, inputs: dict[str, Any]) -> int:
+        if self._operations is None:
+            return super().floating_point_ops(inputs)
+        rows, length = inputs["input_ids"].shape
+        return self._operations.of_batch(rows, length, inputs["labels"].shape[1])
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if "train_loss" in logs:
+            logs["train_tokens"] = self._count_tokens()
+            if self.state.global_step == self._initial_global_step and not self._earlier_loss_steps:
+                del logs["train_loss"]
+        super().log(logs, start_time)
+
+    # The folder
+
+    def _take_over_folder(self) -> None:
+        """Once training is known to work, and before anything is saved."""
+        if self._has_folder:
+            return
+        folder, start, self._has_folder = self.job.folder, self.job.start, True
+        self.record.stage, self.record.was_stopped = "training", False
+        if folder.is_locked:
+            folder.take_over(self.record, start.step, start.replaces)
+            remember_consent(self.record.flags, folder.path)
+
+    @property
+    def _checkpoint_name(self) -> str:
+        return f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}"
+
+    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        paths = {flag: [os.path.join("..", path) for path in paths] for flag, paths in self.record.paths.items()}
+        totals: dict[str, float] = {"tokens": self._count_tokens()}
+        self._checkpoint_record = replace(
+            self.record, stage="checkpoint", totals=totals, paths=paths, files={}, checkpoints={}
+        )
+        if self.job.folder.is_locked:
+            self.job.folder.begin_checkpoint(self.record, self._checkpoint_name)
+        self.job.processes.wait()
+        try:
+            super()._save_checkpoint(model, trial)
+        finally:
+            self._checkpoint_record = None
+        # The first process may take long over the checksums.
+        self.job.processes.wait()
+        self._saved_step, self._saved_at = self.state.global_step, time.monotonic()
+        if self.job.folder.is_locked:
+            self.job.folder.note_checkpoint(self.record, self._checkpoint_name)
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        super()._save_rng_state(output_dir)
+        # That was each process's last file, and the checkpoint does not count as whole yet.
+        self.job.replicas.copy_across(Path(output_dir))
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        if not self.accelerator.is_fsdp2:
+            super().save_model(output_dir, _internal_call)
+        elif self.is_in_train and "SHARDED" in str(self.accelerator.state.fsdp_plugin.state_dict_type):
+            if self.job.processes.rank == 0:
+                save_description(self, str(output_dir))
+        else:
+            weights = whole_weights(self)
+            if self.job.processes.rank == 0:
+                self._save(output_dir, state_dict=weights)
+        # Only the first process writes a model, whatever `save_on_each_node` says.
+        self.job.replicas.copy_across(Path(output_dir or ""), source=0)
+        if self._checkpoint_record is not None and output_dir and self.args.should_save:
+            Path(output_dir).mkdir(exist_ok=True)
+            # Other processes may have begun to add their parts of the training state.
+            self._model_files = [name for name in files_in(Path(output_dir)) if not _TRAINING_STATE.match(name)]
+            self._checkpoint_record.save(Path(output_dir))
+
+    def _tidy_checkpoints(self) -> None:
+        if self.job.folder.is_locked:
+            self.job.folder.note_checkpoint(self.record, self._checkpoint_name)
+            if (limit := self.plan.training.save_total_limit or 0) > 0:
+                best = Path(self.state.best_model_checkpoint or "").name
+                self.job.folder.rotate(self.record, limit, [self._checkpoint_name, best])
+
+    def keep_only_the_best(self) -> None:
+        """Under a limit of one, the newest checkpoint stayed beside the best only for a resume."""
+        if self.plan.training.save_total_limit == 1 and self.state.best_model_checkpoint:
+            self.job.folder.rotate(self.record, 1, [Path(self.state.best_model_checkpoint).name])
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        """[`Trainer`] would copy the model over whatever is in the run's folder, and upload all that is there."""
+        is_busy = self._uploads.running and not self.args.hub_always_push
+        if self.is_world_process_zero() and self.args.hub_strategy != HubStrategy.END and not is_busy:
+            self.callback_handler.on_push_begin(self.args, self.state, self.control)
+            step, is_streamed = self.state.global_step, self.plan.corpus.streaming
+            self._uploads.send_checkpoint(Path(checkpoint_folder), self._model_files, step, is_streamed)
+            self.push_in_progress = PushInProgress(self._uploads.running)
+
+    def push_result(self) -> None:
+        self.callback_handler.on_push_begin(self.args, self.state, self.control)
+        if self.is_world_process_zero():
+            self._finish_current_push()
+            self._uploads.send_result(self.record)
