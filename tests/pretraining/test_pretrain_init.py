@@ -168,7 +168,9 @@ class InitFlagTest(PretrainCase):
         self.train(max_steps=1, model=OtherBlocks, output_dir="other")
         self.train(max_steps=1, config_overrides=FLAGS["config_overrides"] + ",initializer_factor=0.1")
         plans = [read(f"{folder}/run_flags.json")["plan"] for folder in ("other", "out")]
-        self.assertEqual([(plan["init"], plan["embedding_rate"]) for plan in plans], [("stock", None), ("tuned", 0.5)])
+        self.assertEqual(
+            [(plan["init"], plan.get("embedding_rate")) for plan in plans], [("stock", None), ("tuned", 0.5)]
+        )
 
     @parameterized.expand(["muon", "adamw_rms"])
     def test_a_class_without_tuned_values_is_trained_as_under_init_stock(self, optim):

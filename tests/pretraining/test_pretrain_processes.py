@@ -41,13 +41,17 @@ def without_dropout(family):
     return flags
 
 
+def tokenizer_trained_by(function):
+    return patch.dict(catalog.OBJECTIVES, span=replace(catalog.OBJECTIVES["span"], train_tokenizer=function))
+
+
 def prepare_slowly(flags):
     """How often this rank trains the tokenizer, which takes longer than the ranks would wait in a step."""
     # accelerate passes no timeout on to gloo.
     torch.distributed.init_process_group("gloo", timeout=timedelta(seconds=flags["ddp_timeout"]))
     train = catalog.OBJECTIVES["span"].train_tokenizer
     slowly = Mock(side_effect=lambda *args, **kwargs: time.sleep(flags["ddp_timeout"] + 1) or train(*args, **kwargs))
-    with patch.dict(catalog.OBJECTIVES, span=replace(catalog.OBJECTIVES["span"], train_tokenizer=slowly)):
+    with tokenizer_trained_by(slowly):
         run_each([flags])
     return slowly.call_count
 
@@ -172,7 +176,7 @@ class OneProcessTest(ProcessesCase):
         run = pretrain(**flags | {"use_cpu": None, "tf32": True, "fsdp": True}, prepare_only=True)
         self.assertEqual((run.model, os.listdir("out")), (None, ["_run"]))
         cached = {path: path.stat().st_mtime_ns for path in Path("cache").rglob("*.arrow")}
-        with patch.object(text, "train_t5_tokenizer", side_effect=AssertionError):
+        with tokenizer_trained_by(Mock(side_effect=AssertionError)):
             self.assertEqual(Path(pretrain(**flags).output_dir).name, "out")
         self.assertEqual({path: path.stat().st_mtime_ns for path in Path("cache").rglob("*.arrow")}, cached)
 
