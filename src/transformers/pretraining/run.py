@@ -61,13 +61,16 @@ def pretrain(
     Returns:
         [`PretrainingRun`]: The model, the tokenizer, the metrics and the folder.
     """
+    # Parse
     objects = {"train_dataset": train_dataset, "eval_dataset": eval_dataset, "transform": transform}
     inputs = Inputs.gather(flags, model=model, tokenizer=tokenizer, **objects)
 
+    # Place
     with open_job(inputs) as job:
         if job.start.stage == "finished":
             return stored_result(job)
 
+        # Plan
         settings = settings_of(job)
         config = load_config(job, settings)
         text = prepare_text(job, settings, config)
@@ -77,6 +80,7 @@ def pretrain(
         built = prepare_model(job, settings, config, text)
         plan = make_plan(settings, workload_of(job, settings, text, built))
 
+        # Train and publish
         with open_trainer(job, plan, text, built, callbacks) as trainer:
             metrics = train(trainer) if job.start.trains else recall_training(trainer)
             metrics |= evaluate(trainer)

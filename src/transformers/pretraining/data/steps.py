@@ -60,7 +60,7 @@ class RowOrder:
 
 class StepExamples(IterableDataset):
     """
-    A parcel for each step from row `place` of `epoch` on, through all later epochs. If the lanes are at their start
+    An output for each step from row `place` of `epoch` on, through all later epochs. If the lanes are at their start
     and `place` is not, they have to `replay`.
     """
 

@@ -45,7 +45,7 @@ def _set_language(tokenizer: Any, settings: Settings, is_new: bool) -> None:
 
 
 def given_tokenizer(job: Job, settings: Settings) -> PreTrainedTokenizerBase | None:
-    """The one that the run has `saved`, was passed or names, with the tokens that its objective needs."""
+    """The one that the run has saved, was passed or names, with the tokens that its objective needs."""
     flags, inputs, saved, tokenizer = settings.model, job.inputs, job.start.saved, job.inputs.tokenizer
 
     def load(source: str) -> PreTrainedTokenizerBase:

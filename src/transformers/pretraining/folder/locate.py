@@ -206,7 +206,7 @@ class Locator:
         return start
 
     def _without_training(self, path: Path, record: RunRecord, named: Path | None) -> Start | None:
-        """The start of a run whose model is saved, unless the request is for more steps."""
+        """The start of a run whose model is saved, unless the command asks for more steps."""
         if not record.trains:
             raise _nothing_to_resume(path)
         goes_back = named is not None and (checkpoint_step(named.name) or 0) < record.step

@@ -61,7 +61,7 @@ def _from_format_1(flags: Flags, folder: Path) -> dict[str, Any]:
     if flags.get("data_seed") == 0:
         # That release took 0 for unset when it shuffled a stream.
         plan["shuffle_seed"] = flags.get("seed", declared_defaults()["seed"])
-    content = {"flags": flags, "plan": plan, "command": command, "history": [(0, flags)]}
+    content: dict[str, Any] = {"flags": flags, "plan": plan, "command": command, "history": [(0, flags)]}
     content["asked_for"] = Path(command.get("output_dir", DEFAULT_OUTPUT_DIR)).name
     content["overwrote"] = bool(command.get("overwrite_output_dir"))
     if (folder / "train_results.json").exists():

@@ -152,7 +152,7 @@ def _model_type(inputs: Inputs, checkpoint: str | None) -> str:
     args = part_of(inputs.flags, ModelArguments)
     has_config = checkpoint and not args.model_type and Path(checkpoint, CONFIG_NAME).is_file()
     if source := args.config_name or args.model_name_or_path or (checkpoint if has_config else None):
-        name = PreTrainedConfig.get_config_dict(source, **args.hub)[0].get("model_type")
+        name = PreTrainedConfig.get_config_dict(source, **args.hub)[0].get("model_type", "")
     else:
         name = args.model_type or kind_of(inputs.flags.get("objective")).model_type
     return library_type(CONFIG_MAPPING[name] if name in CONFIG_MAPPING else None)

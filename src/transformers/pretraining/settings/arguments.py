@@ -1,44 +1,35 @@
-"""The flags of pretraining, beside those of [`CorpusArguments`] and [`TrainingArguments`], and the range of each."""
+"""The flags of pretraining, beside those of [`CorpusArguments`] and [`TrainingArguments`], and their ranges."""
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from ...hf_argparser import HfArg
+
+def _flag(default: Any, help: str) -> Any:
+    return field(default=default, metadata={"help": help})
 
 
 @dataclass(frozen=True)
 class ModelArguments:
-    model_name_or_path: str | None = HfArg(default=None, help="Continue pretraining these weights.")
-    config_name: str | None = HfArg(default=None, help="Start from random weights of this config.")
-    model_type: str | None = HfArg(
-        default=None, help="Without a config, use this type's default one, such as t5's or bart's."
+    model_name_or_path: str | None = _flag(None, "Continue pretraining these weights.")
+    config_name: str | None = _flag(None, "Start from random weights of this config.")
+    model_type: str | None = _flag(None, "Without a config, use this type's default one, such as t5's or bart's.")
+    config_overrides: str | None = _flag(None, "Changes to the config, such as `d_model=256,dropout_rate=0.0`.")
+    model_class: str | None = _flag(None, "Build a model class of your own, named as `module:Class`.")
+    trust_remote_code: bool = _flag(False, "Run the code that the model's or the tokenizer's folder names.")
+    tokenizer_name: str | None = _flag(
+        None, "By default the pretrained model's, or a new one of the config's vocab_size."
     )
-    config_overrides: str | None = HfArg(
-        default=None, help="Changes to the config, such as `d_model=256,dropout_rate=0.0`."
+    cache_dir: str | None = _flag(None, "Where to keep downloads and prepared text.")
+    token: str | None = _flag(None, "A Hub token, for private models and datasets.")
+    src_lang: str | None = _flag(None, "The text's language, for a tokenizer with codes such as mBART's de_DE.")
+    lossless_tokenizer: bool = _flag(False, "Train a tokenizer that gives back any text exactly, as code needs.")
+    special_tokens: list[str] | None = _flag(
+        None, "Tokens that the new tokenizer never splits, such as `'<de>' '<hu>'`."
     )
-    model_class: str | None = HfArg(default=None, help="Build a model class of your own, named as `module:Class`.")
-    trust_remote_code: bool = HfArg(
-        default=False, help="Run the code that the model's or the tokenizer's folder names."
-    )
-    tokenizer_name: str | None = HfArg(
-        default=None, help="By default the pretrained model's, or a new one of the config's vocab_size."
-    )
-    cache_dir: str | None = HfArg(default=None, help="Where to keep downloads and prepared text.")
-    token: str | None = HfArg(default=None, help="A Hub token, for private models and datasets.")
-    src_lang: str | None = HfArg(
-        default=None, help="The text's language, for a tokenizer with codes such as mBART's de_DE."
-    )
-    lossless_tokenizer: bool = HfArg(
-        default=False, help="Train a tokenizer that gives back any text exactly, as code needs."
-    )
-    special_tokens: list[str] | None = HfArg(
-        default=None, help="Tokens that the new tokenizer never splits, such as `'<de>' '<hu>'`."
-    )
-    init: Literal["tuned", "stock"] = HfArg(
-        default="tuned",
-        help="A new model's first weights. tuned reads its input far sooner. --init stock keeps its own.",
+    init: Literal["tuned", "stock"] = _flag(
+        "tuned", "A new model's first weights. tuned reads its input far sooner. --init stock keeps its own."
     )
 
     @property
@@ -49,59 +40,45 @@ class ModelArguments:
 
 @dataclass(frozen=True)
 class ObjectiveArguments:
-    objective: str | None = HfArg(
-        default=None, help="span, ul2, prefix_lm, bart, or your own as `module:Class`. By default the family's own."
+    objective: str | None = _flag(
+        None, "span, ul2, prefix_lm, bart, or your own as `module:Class`. By default the family's own."
     )
-    max_seq_length: int = HfArg(
-        default=512, help="Input tokens per example, after corruption: 512, a saved run's own, or 64 for a tiny model."
+    max_seq_length: int = _flag(
+        512, "Input tokens per example, after corruption: 512, a saved run's own, or 64 for a tiny model."
     )
-    mlm_probability: float | None = HfArg(
-        default=None, help="The share of tokens to mask: 0.15 for span, and 0.3 for bart."
-    )
-    mean_noise_span_length: float | None = HfArg(default=None, help="For span, the mean length of a masked span: 3.")
-    poisson_lambda: float | None = HfArg(default=None, help="For bart, the mean length of a masked span: 3.")
-    permute_sentence_ratio: float | None = HfArg(
-        default=None, help="For bart, the share of a row's sentences to shuffle: 1."
-    )
-    denoisers: list[str] | None = HfArg(
-        default=None, help="For ul2, each as PREFIX,SPAN,DENSITY,WEIGHT, such as '[NLU],3,0.15,4' '[S2S],tail,0.25,1'."
+    mlm_probability: float | None = _flag(None, "The share of tokens to mask: 0.15 for span, and 0.3 for bart.")
+    mean_noise_span_length: float | None = _flag(None, "For span, the mean length of a masked span: 3.")
+    poisson_lambda: float | None = _flag(None, "For bart, the mean length of a masked span: 3.")
+    permute_sentence_ratio: float | None = _flag(None, "For bart, the share of a row's sentences to shuffle: 1.")
+    denoisers: list[str] | None = _flag(
+        None, "For ul2, each as PREFIX,SPAN,DENSITY,WEIGHT, such as '[NLU],3,0.15,4' '[S2S],tail,0.25,1'."
     )
 
 
 @dataclass(frozen=True)
 class RunArguments:
-    transform: str | None = HfArg(
-        default=None, help="Pass all text through a function of your own, named as `module:function`."
+    transform: str | None = _flag(None, "Pass all text through a function of your own, named as `module:function`.")
+    adafactor: bool = _flag(False, "Use the Flax script's optimizer: scaled Adafactor.")
+    z_loss: float = _flag(0.0, "The weight of T5's z-loss. T5 itself used 1e-4.")
+    fast_training: bool = _flag(True, "Use the fast training step. On a GPU it compiles, after a check.")
+    total_batch_size: int | None = _flag(
+        None, "Rows per step on all devices together. The accumulation follows from it."
     )
-    adafactor: bool = HfArg(default=False, help="Use the Flax script's optimizer: scaled Adafactor.")
-    z_loss: float = HfArg(default=0.0, help="The weight of T5's z-loss. T5 itself used 1e-4.")
-    fast_training: bool = HfArg(default=True, help="Use the fast training step. On a GPU it compiles, after a check.")
-    total_batch_size: int | None = HfArg(
-        default=None, help="Rows per step on all devices together. The accumulation follows from it."
+    data_order: Literal["portable", "trainer"] = _flag(
+        "portable", "portable gives a step the same rows on any hardware. trainer uses Trainer's data loader."
     )
-    data_order: Literal["portable", "trainer"] = HfArg(
-        default="portable",
-        help="portable gives a step the same rows on any hardware. trainer uses Trainer's data loader.",
+    stream_lanes: int | None = _flag(
+        None, "The parts that a stream is read in. The processes should divide it. It follows from the batch."
     )
-    stream_lanes: int | None = HfArg(
-        default=None,
-        help="The parts that a stream is read in. The processes should divide it. It follows from the batch.",
+    save_minutes: float = _flag(0.0, "Save a checkpoint this often. With --save_steps, whichever comes first.")
+    prepare_only: bool = _flag(False, "Train the tokenizer and prepare the text, on the CPU, and stop there.")
+    overwrite_output_dir: bool = _flag(False, "Replace an earlier run in --output_dir, and delete its checkpoints.")
+    embedding_rate: float | None = _flag(
+        None,
+        "An absolute learning rate for the token embeddings, as a multiple of --learning_rate. A T5's separate head follows it.",
     )
-    save_minutes: float = HfArg(
-        default=0.0, help="Save a checkpoint this often. With --save_steps, whichever comes first."
-    )
-    prepare_only: bool = HfArg(
-        default=False, help="Train the tokenizer and prepare the text, on the CPU, and stop there."
-    )
-    overwrite_output_dir: bool = HfArg(
-        default=False, help="Replace an earlier run in --output_dir, and delete its checkpoints."
-    )
-    embedding_rate: float | None = HfArg(
-        default=None,
-        help="An absolute learning rate for the token embeddings, as a multiple of --learning_rate. A T5's separate head follows it.",
-    )
-    peak_tflops: float | None = HfArg(
-        default=None, help="One device's peak, to log the share that is reached. Common GPUs' is known."
+    peak_tflops: float | None = _flag(
+        None, "One device's peak, to log the share that is reached. Common GPUs' is known."
     )
 
 
@@ -117,12 +94,12 @@ IDLE_FLAGS = {
 class FlaxArguments:
     """The Flax scripts' spellings of flags that [`TrainingArguments`] has too, and those that have no effect."""
 
-    evaluation_strategy: Literal["no", "steps", "epoch"] | None = HfArg(default=None, help="Same as --eval_strategy.")
-    dtype: Literal["float32", "bfloat16", "float16"] | None = HfArg(default=None, help="The precision to compute in.")
-    use_fast_tokenizer: bool = HfArg(default=True, help=f"No effect: {IDLE_FLAGS['use_fast_tokenizer']}")
-    use_auth_token: bool = HfArg(default=False, help=f"No effect: {IDLE_FLAGS['use_auth_token']}")
-    train_ref_file: str | None = HfArg(default=None, help=f"No effect: {IDLE_FLAGS['train_ref_file']}")
-    validation_ref_file: str | None = HfArg(default=None, help=f"No effect: {IDLE_FLAGS['validation_ref_file']}")
+    evaluation_strategy: Literal["no", "steps", "epoch"] | None = _flag(None, "Same as --eval_strategy.")
+    dtype: Literal["float32", "bfloat16", "float16"] | None = _flag(None, "The precision to compute in.")
+    use_fast_tokenizer: bool = _flag(True, f"No effect: {IDLE_FLAGS['use_fast_tokenizer']}")
+    use_auth_token: bool = _flag(False, f"No effect: {IDLE_FLAGS['use_auth_token']}")
+    train_ref_file: str | None = _flag(None, f"No effect: {IDLE_FLAGS['train_ref_file']}")
+    validation_ref_file: str | None = _flag(None, f"No effect: {IDLE_FLAGS['validation_ref_file']}")
 
 
 MILLION = 2**20

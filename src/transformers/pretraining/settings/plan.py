@@ -84,7 +84,7 @@ class Plan(Settings):
     def optimizer_flags(self) -> str:
         """As they would be typed."""
         args = self.training
-        flags = {"optim": OptimizerNames(args.optim).value, "optim_args": args.optim_args}
+        flags: Flags = {"optim": OptimizerNames(args.optim).value, "optim_args": args.optim_args}
         flags |= {"learning_rate": args.learning_rate, "embedding_rate": self.run.embedding_rate}
         return spell({name: value for name, value in flags.items() if value is not None})
 

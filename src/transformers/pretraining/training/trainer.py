@@ -136,14 +136,12 @@ class PretrainingTrainer(DenoisingTrainer):
 
     def get_train_dataloader(self) -> Any:
         args = self.args
-        if self.plan.run.total_batch_size:
+        if total := self.plan.run.total_batch_size:
             # `auto_find_batch_size` may have lowered the batch.
-            replicas = max(args.n_gpu, 1)
-            most = max(self._train_batch_size // replicas, 1)
-            size, args.gradient_accumulation_steps = split_step(
-                self.plan.run.total_batch_size, args.world_size * replicas, most
-            )
-            self._train_batch_size = size * replicas
+            gpus = max(args.n_gpu, 1)
+            most = max(self._train_batch_size // gpus, 1)
+            size, args.gradient_accumulation_steps = split_step(total, args.world_size * gpus, most)
+            self._train_batch_size = size * gpus
         if self.plan.run.data_order == "trainer":
             base = unprepared(loader := super().get_train_dataloader())
             base.worker_init_fn = partial(outlive_signals, then=base.worker_init_fn)
@@ -233,9 +231,7 @@ class PretrainingTrainer(DenoisingTrainer):
 
     def _ask_others(self) -> tuple[bool, bool]:
         """Whether any process has had a signal, and whether any has a save due by its clock."""
-        is_due = (
-            bool(self.plan.run.save_minutes) and time.monotonic() - self._saved_at >= 60 * self.plan.run.save_minutes
-        )
+        is_due = 0 < 60 * self.plan.run.save_minutes <= time.monotonic() - self._saved_at
         # Trainer's own loader has put its batches on the device, so there each process counts its tokens for all.
         tokens = self._position.loader.take_tokens() if self._position else 0
         *answers, tokens = self.job.processes.add_up(
@@ -366,7 +362,7 @@ class PretrainingTrainer(DenoisingTrainer):
             self.callback_handler.on_push_begin(self.args, self.state, self.control)
             step, is_streamed = self.state.global_step, self.plan.corpus.streaming
             self._uploads.send_checkpoint(Path(checkpoint_folder), self._model_files, step, is_streamed)
-            self.push_in_progress = PushInProgress(self._uploads.running)
+            self.push_in_progress = PushInProgress(self._uploads.running)  # type: ignore[arg-type]
 
     def push_result(self) -> None:
         self.callback_handler.on_push_begin(self.args, self.state, self.control)
