@@ -111,7 +111,7 @@ def fine_tune(args: argparse.Namespace, start: Start, rate: float, seed: int) ->
 
 
 def main() -> None:
-    parser = make_parser(__doc__, ["old:0:3", "old:550:3", "new:550:3", "old:3000:3"])
+    parser = make_parser(__doc__, ["untuned:0:3", "untuned:550:3", "default:550:3", "untuned:3000:3"])
     parser.add_argument("banking77", type=Path, help="The folder of train.csv and test.csv.")
     parser.add_argument("--on_questions", action="store_true", help="Pretrain on those of train.csv, not on novels.")
     parser.add_argument("--rates", type=float, nargs="+", default=[0.01, 0.03])

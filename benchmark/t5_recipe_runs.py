@@ -23,7 +23,6 @@ from transformers import (
     set_seed,
     train_t5_tokenizer,
 )
-from transformers.pretraining.recipes import FLAX_RECIPE
 
 
 VOCABULARY, INPUT_LENGTH, BATCH, EVAL_ROWS = 2100, 64, 16, 1024
@@ -33,6 +32,7 @@ SIZES: dict[str, dict[str, Any]] = {
     "mini": {"d_model": 256, "d_kv": 64, "d_ff": 512, "num_layers": 2, "num_heads": 4, **V1_1},
     "small": {"d_model": 512, "d_kv": 64, "d_ff": 1024, "num_layers": 4, "num_heads": 8, **V1_1},
 }
+FLAX_RECIPE: dict[str, Any] = {"optim": "adafactor", "optim_args": "scale_parameter=True", "max_grad_norm": 0.0}
 # Every recipe decays linearly to zero, and clips gradients at a norm of 1 unless it says otherwise.
 RECIPES: dict[str, dict[str, Any]] = {
     "flax": FLAX_RECIPE,

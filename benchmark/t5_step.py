@@ -2,7 +2,7 @@
 Times one T5 training step in stock transformers (eager and compiled), in Flax and in this fork.
 
 Each contender has its own process. They take turns, so that a machine whose speed drifts treats them alike. All use the
-same model, dropout, precision, batch and optimizer. Results and commands are in docs/source/en/t5_speed.md.
+same model, dropout, precision, batch and optimizer. Results and commands are in benchmark/README.md.
 """
 
 import argparse

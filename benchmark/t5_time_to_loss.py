@@ -1,7 +1,7 @@
 """
 How soon each recipe of `pretrain` reaches the final loss of the first, in steps and in seconds, and a plot of it.
 
-    python benchmark/t5_time_to_loss.py path/to/novels --output_dir runs --plot docs/source/en/imgs/t5_time_to_loss.png
+    python benchmark/t5_time_to_loss.py path/to/novels --output_dir runs
 
 The contenders take turns, one at a time, with the same model, tokenizer, rows and fast step. Each has a whole schedule
 of its own length, and the clock stops for evaluation. Runs that --output_dir already holds are not repeated.
@@ -28,11 +28,11 @@ SIZES = {
     "mini": f"vocab_size=2100,d_model=256,d_kv=64,{V1_1}",
     "deep": "vocab_size=2100,d_ff=256,num_layers=6,num_decoder_layers=6",
 }
-OLD: dict[str, Any] = {"init": "stock", "optim_args": "halley=False"}
+UNTUNED: dict[str, Any] = {"init": "stock", "optim_args": "halley=False"}
 # What a table calls each, and its flags.
 RECIPES: dict[str, tuple[str, dict[str, Any]]] = {
-    "old": ("The first release's default", OLD),
-    "new": ("The default", {}),
+    "untuned": ("--init stock --optim_args halley=False", UNTUNED),
+    "default": ("The default", {}),
     "flax": ("The Flax recipe", {"adafactor": True, "learning_rate": 0.005}),
     "nanot5": (
         "nanoT5's recipe",
@@ -164,7 +164,7 @@ def make_parser(description: str, contenders: list[str]) -> argparse.ArgumentPar
 
 
 def main() -> None:
-    parser = make_parser(__doc__, ["old:3000:3", "new:550:3", "flax:3000:1", "nanot5:3000:1"])
+    parser = make_parser(__doc__, ["untuned:3000:3", "default:550:3", "flax:3000:1", "nanot5:3000:1"])
     parser.add_argument("--plot", type=Path)
     args = parser.parse_args()
     settings = {contender: contender.split(":") for contender in args.contenders}
