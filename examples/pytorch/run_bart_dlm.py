@@ -3,7 +3,7 @@
 Pretrain a BART or an mBART with text infilling and sentence shuffling.
 
 With no arguments, this trains a tokenizer and a tiny BART on Python's documentation, offline. Commands written for
-`run_bart_dlm_flax.py` work too. The manual is docs/source/en/pretraining_objectives.md.
+`run_bart_dlm_flax.py` work too. The manual is docs/source/en/pretraining_models.md.
 
 `transformers pretrain --objective bart` is the same as this script, and so is `transformers.pretrain(objective="bart")`.
 """

@@ -3,7 +3,7 @@
 Pretrain a T5, mT5, umT5 or ByT5 with span corruption.
 
 With no arguments, this trains a tokenizer and a tiny T5 on Python's documentation, offline, in under three minutes.
-Commands written for `run_t5_mlm_flax.py` work too. The manual is docs/source/en/t5_pretraining.md.
+Commands written for `run_t5_mlm_flax.py` work too. The manual is docs/source/en/t5_from_flax.md.
 
 `transformers pretrain` is the same as this script. To change more than a flag can, start from the call behind both:
 

@@ -1,4 +1,4 @@
-"""Chooses a new run's optimizer by what its steps would cost. docs/source/en/t5_time_to_loss.md has the measurements."""
+"""Chooses a new run's optimizer by what its steps would cost. benchmark/README.md has the measurements."""
 
 from collections.abc import Iterable
 from typing import Any

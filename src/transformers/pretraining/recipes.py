@@ -1,4 +1,4 @@
-"""The optimizers that pretraining chooses, with their settings. docs/source/en/t5_time_to_loss.md compares them."""
+"""The optimizers that pretraining chooses, with their settings. benchmark/README.md compares them."""
 
 from collections.abc import Mapping
 from typing import Any

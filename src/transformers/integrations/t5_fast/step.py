@@ -44,7 +44,7 @@ class FastTraining:
 
 def enable_fast_training(self: Module, z_loss: float = 0.0, compile: bool = False, keep_memory: bool = True) -> None:
     """
-    Makes training steps faster and smaller. See [Fast T5 training](../t5_speed).
+    Makes training steps faster and smaller.
 
     From now on a call in training mode with `labels` returns only the loss, unless it passes `output_logits=True`.
     Loss and gradients are the usual ones up to rounding, but dropout draws other masks from the same seed. Evaluation,
