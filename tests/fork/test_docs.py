@@ -33,8 +33,9 @@ from transformers.testing_utils import slow
 ROOT = Path(__file__).parents[2]
 DOCS = ROOT / "docs/source/en"
 MANUAL = sorted(
-    [ROOT / "README.md", ROOT / "EXPORTING.md", *DOCS.glob("*.md"), *ROOT.glob("examples/**/*.md")]
-    + [ROOT / "benchmark/README.md"]
+    page
+    for pattern in ("README.md", "EXPORTING.md", "docs/**/*.md", "examples/**/*.md", "benchmark/*.md")
+    for page in ROOT.glob(pattern)
 )
 PAGES = sorted({*MANUAL, *ROOT.glob("*.md"), *ROOT.glob("patches/*.md")})
 # A page that goes on from another, with its files and its functions.
@@ -90,9 +91,10 @@ def folder(tmp_path, monkeypatch, stand_ins):
         with (gzip.open if name.endswith(".gz") else open)(name, "wt", encoding="utf-8") as file:
             file.write("\n".join(lines) + "\n")
 
-    for name in ("corpus.txt", "corpus/a.txt", "en.txt", "de.txt", "hu.txt"):
+    for name in ("corpus.txt", "corpus/a.txt", "en.txt", "de.txt", "hu.txt", "wikitext-2/test.txt"):
         write(name, text(400))
-    write("valid.txt", text(20))
+    for name in ("valid.txt", "wikitext-2/valid.txt"):
+        write(name, text(100))
     write("corpus/a.jsonl.gz", [json.dumps({"text": line}) for line in text(400)])
     for name in ("train.csv", "valid.csv", "test.csv"):
         write(name, ["text,answer", *(f"{line},{line.split()[0]}" for line in text(4))])
