@@ -107,8 +107,7 @@ def folder(tmp_path, monkeypatch, stand_ins):
         write(f"{name}/train.txt", text(400))
         write(f"{name}/validation.txt", text(40))
 
-    sizes = {"vocab_size": len(tokenizer), "d_model": 16}
-    t5 = {**sizes, "d_kv": 8, "d_ff": 16, "num_heads": 2, "num_layers": 1}
+    t5 = {"vocab_size": 400, "d_model": 16, "d_kv": 8, "d_ff": 16, "num_heads": 2, "num_layers": 1}
     AutoModelForSeq2SeqLM.from_config(T5Config(**t5)).save_pretrained("google-t5/t5-small")
     tokenizer.save_pretrained("google-t5/t5-small")
     for name in ("t5-config", "google/t5-v1_1-base", "google/t5-v1_1-small"):
