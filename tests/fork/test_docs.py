@@ -274,7 +274,8 @@ def run_on_two_processes(page, words):
         pytest.param(page, words, id=value_of("--output_dir", words))
         for page in MANUAL
         for words in commands(page)
-        if words[:2] == ["torchrun", "--standalone"]
+        # The baseline's command is the variant's, less one flag.
+        if words[:2] == ["torchrun", "--standalone"] and "baseline" not in words
     ],
 )
 def test_torchrun_commands_run(page, words, folder):
