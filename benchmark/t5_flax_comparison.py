@@ -19,7 +19,9 @@ import numpy as np
 from common import ROOT, stock_env
 
 import transformers
-from transformers.pretraining.t5_mlm_trainer import FixedMaskDataset, T5MLMTrainer
+from transformers.pretraining.objectives.span import SpanCorruption
+from transformers.pretraining.training.evaluation import FixedNoiseDataset
+from transformers.pretraining.training.t5_mlm_trainer import T5MLMTrainer
 
 
 MODEL = {
@@ -112,7 +114,7 @@ def run_flax(seed: int, args: argparse.Namespace, result: Path) -> None:
     while len(order) < args.steps * BATCH:
         order = np.append(order, rng.permutation(len(rows))[: len(rows) // BATCH * BATCH])
     batches = [collator(rows[each]) for each in order[: args.steps * BATCH].reshape(-1, BATCH)]
-    fixed = FixedMaskDataset(data.validation, collator)
+    fixed = FixedNoiseDataset(data.validation, SpanCorruption(collator))
     held_out = fixed.collate([fixed[index] for index in range(len(fixed))])
     np.savez(
         result.with_suffix(".npz"),

@@ -23,7 +23,7 @@ from torch.nn import functional as F
 
 from transformers import T5Config, T5ForConditionalGeneration
 from transformers.loss.loss_chunked import chunked_cross_entropy
-from transformers.pretraining.operations import Operations, peak_of
+from transformers.pretraining.model.operations import Operations, peak_of
 from transformers.utils import onednn
 
 

@@ -5,7 +5,7 @@ from dataclasses import Field, fields
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
-from transformers.pretraining.flags import GROUPS
+from transformers.pretraining.settings.flags import GROUPS
 
 
 PAGE = Path(__file__).parents[1] / "docs/source/en/pretraining_flags.md"

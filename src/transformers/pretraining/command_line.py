@@ -50,12 +50,12 @@ _SHORT_HELP: dict[str, list[tuple[str, str, str]]] = {
     "The training": [
         ("objective", "NAME", ""),
         ("max_steps", "N", "How long to train. Or pass --num_train_epochs, which is 3 by default."),
-        ("per_device_train_batch_size", "N", "Rows per step on each device: 8, or 16 with no text named."),
-        ("total_batch_size", "N", "Rows per step on all devices together, for the same run on any hardware."),
+        ("per_device_train_batch_size", "N", "Sequences per step on each device: 8, or 16 with no text named."),
+        ("total_batch_size", "N", ""),
         ("fsdp", "", "Shard the model and the optimizer over torchrun's processes."),
         ("optim", "NAME", "muon for a new model, adafactor for a pretrained T5. Also adamw_rms."),
         ("learning_rate", "RATE", "For T5, relative to each tensor's size. By default the optimizer's own."),
-        ("seed", "N", "Decides the first weights, the order of the rows and the noise."),
+        ("seed", "N", "Decides the first weights, the order of the data and the noise."),
     ],
     "The run": [
         ("output_dir", "FOLDER", "t5-mlm by default. If it is taken, the run goes beside it."),

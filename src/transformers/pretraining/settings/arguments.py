@@ -19,7 +19,7 @@ class ModelArguments:
     model_class: str | None = _flag(None, "Build a model class of your own, named as `module:Class`.")
     trust_remote_code: bool = _flag(False, "Run the code that the model's or the tokenizer's folder names.")
     tokenizer_name: str | None = _flag(
-        None, "By default the pretrained model's, or a new one of the config's vocab_size."
+        None, "The tokenizer to use. By default the pretrained model's; for a new model, one is trained on the corpus."
     )
     cache_dir: str | None = _flag(None, "Where to keep downloads and prepared text.")
     token: str | None = _flag(None, "A Hub token, for private models and datasets.")
@@ -29,7 +29,8 @@ class ModelArguments:
         None, "Tokens that the new tokenizer never splits, such as `'<de>' '<hu>'`."
     )
     init: Literal["tuned", "stock"] = _flag(
-        "tuned", "A new model's first weights. tuned reads its input far sooner. --init stock keeps its own."
+        "tuned",
+        "How a new model is initialized. `tuned` learns to use its input sooner; `stock` is the class's own initialization.",
     )
 
     @property
@@ -41,10 +42,11 @@ class ModelArguments:
 @dataclass(frozen=True)
 class ObjectiveArguments:
     objective: str | None = _flag(
-        None, "span, ul2, prefix_lm, bart, or your own as `module:Class`. By default the family's own."
+        None,
+        "span, ul2, prefix_lm, bart, or your own as `module:Class`. By default span for T5-like models, and else bart.",
     )
     max_seq_length: int = _flag(
-        512, "Input tokens per example, after corruption: 512, a saved run's own, or 64 for a tiny model."
+        512, "Input tokens per sequence, after masking. The tiny model uses 64, and a local run keeps its own."
     )
     mlm_probability: float | None = _flag(None, "The share of tokens to mask: 0.15 for span, and 0.3 for bart.")
     mean_noise_span_length: float | None = _flag(None, "For span, the mean length of a masked span: 3.")
@@ -62,23 +64,26 @@ class RunArguments:
     z_loss: float = _flag(0.0, "The weight of T5's z-loss. T5 itself used 1e-4.")
     fast_training: bool = _flag(True, "Use the fast training step. On a GPU it compiles, after a check.")
     total_batch_size: int | None = _flag(
-        None, "Rows per step on all devices together. The accumulation follows from it."
+        None, "Sequences per optimizer step on all devices together. It sets gradient accumulation."
     )
     data_order: Literal["portable", "trainer"] = _flag(
-        "portable", "portable gives a step the same rows on any hardware. trainer uses Trainer's data loader."
+        "portable", "`portable` gives the same batches on any hardware; `trainer` uses Trainer's data loader."
     )
     stream_lanes: int | None = _flag(
-        None, "The parts that a stream is read in. The processes should divide it. It follows from the batch."
+        None,
+        "Into how many parts a stream is divided, best a multiple of the number of processes. By default it follows from the batch size.",
     )
-    save_minutes: float = _flag(0.0, "Save a checkpoint this often. With --save_steps, whichever comes first.")
+    save_minutes: float = _flag(0.0, "The minutes between checkpoints. With --save_steps, whichever comes first.")
     prepare_only: bool = _flag(False, "Train the tokenizer and prepare the text, on the CPU, and stop there.")
-    overwrite_output_dir: bool = _flag(False, "Replace an earlier run in --output_dir, and delete its checkpoints.")
+    overwrite_output_dir: bool = _flag(
+        False, "Replace a finished run in --output_dir. An unfinished one is continued or moved to `_earlier/`."
+    )
     embedding_rate: float | None = _flag(
         None,
-        "An absolute learning rate for the token embeddings, as a multiple of --learning_rate. A T5's separate head follows it.",
+        "The token embeddings' absolute learning rate, as a multiple of --learning_rate. An untied T5 output layer's follows it.",
     )
     peak_tflops: float | None = _flag(
-        None, "One device's peak, to log the share that is reached. Common GPUs' is known."
+        None, "One device's peak TFLOP/s, to log utilization. Not needed for common GPUs."
     )
 
 
@@ -86,7 +91,7 @@ class RunArguments:
 IDLE_FLAGS = {
     "use_fast_tokenizer": "there is one kind of tokenizer.",
     "use_auth_token": "a saved login is always used.",
-    **dict.fromkeys(("train_ref_file", "validation_ref_file"), "nor did the Flax scripts read it."),
+    **dict.fromkeys(("train_ref_file", "validation_ref_file"), "the Flax scripts did not read it either."),
 }
 
 
