@@ -353,14 +353,9 @@ def test_patches_in_folders_share_a_package_but_not_a_name(checkout):
         checkout.compose()
 
 
-def test_a_moved_module_is_the_same_module_and_is_not_exported(checkout):
-    checkout.patch({"kind": "import", "file": "stove.py", "code": "import os"})
-    checkout.patch(name="fork/old_paths", moved={"kitchen": "stove"})
-    with pytest.raises(ComposeError, match="kitchen.py exists"):
-        checkout.compose()
-    (checkout.upstream / "kitchen.py").rename(checkout.upstream / "stove.py")
-    editable.install(checkout.root, checkout.upstream)
-    assert start_import(checkout).communicate()[0] == f"{os.sep}\n"
+def test_a_patch_of_the_fork_alone_is_not_exported(checkout):
+    checkout.patch()
+    checkout.patch(name="fork/ours")
     assert list(exported_patches(checkout.root)) == ["toast"]
 
 

@@ -1,4 +1,4 @@
-"""Five users' scripts, in the spellings of the releases that they were written for, with tiny models."""
+"""Five users' scripts, with tiny models."""
 
 import json
 import os
@@ -24,7 +24,6 @@ from transformers import (
     DataCollatorForLanguageModeling,
     DataCollatorForSeq2Seq,
     HfArgumentParser,
-    LineByLineTextDataset,
     ProphetNetConfig,
     ProphetNetForConditionalGeneration,
     ProphetNetTokenizer,
@@ -42,10 +41,7 @@ from transformers import (
     set_seed,
 )
 from transformers.testing_utils import CaptureLogger, slow
-from transformers.trainer_utils import EvaluationStrategy
 
-
-pytestmark = pytest.mark.filterwarnings("ignore:Written for an older release")
 
 PARAGRAPHS = sorted({" ".join(part.split()) for text in topics.values() for part in text.split("\n\n")})
 TEXTS = [text for text in PARAGRAPHS if 60 < len(text) < 120 and text.isascii()][:64]
@@ -70,10 +66,16 @@ def logged(trainer, key):
     return {entry["step"]: entry[key] for entry in trainer.state.log_history if key in entry}
 
 
+def read_lines(tokenizer, file, max_length):
+    lines = Dataset.from_dict({"text": Path(file).read_text().splitlines()})
+    return lines.map(lambda row: tokenizer(row["text"], truncation=True, max_length=max_length), remove_columns="text")
+
+
 def test_the_port_of_the_flax_t5_script_has_the_same_loss_under_accumulation():
     @dataclass
     class DataArguments:
         max_seq_length: int = 512
+        overwrite_output_dir: bool = False
 
     class OwnT5(T5ForConditionalGeneration):
         def forward(self, input_ids, labels, **kwargs):
@@ -82,11 +84,11 @@ def test_the_port_of_the_flax_t5_script_has_the_same_loss_under_accumulation():
     def main(flags):
         parser = HfArgumentParser((DataArguments, TrainingArguments))
         data_args, training_args = parser.parse_args_into_dataclasses(flags.split())
-        if os.path.exists(training_args.output_dir) and not training_args.overwrite_output_dir:
+        if os.path.exists(training_args.output_dir) and not data_args.overwrite_output_dir:
             raise FileExistsError(training_args.output_dir)
         set_seed(training_args.seed)
         tokenizer = T5Tokenizer("my.model", extra_ids=4)
-        ids = sum(tokenizer.batch_encode_plus(TEXTS)["input_ids"], [])
+        ids = sum(tokenizer(TEXTS)["input_ids"], [])
         rows = [{"input_ids": row} for row in torch.tensor(ids).split(data_args.max_seq_length)[:32]]
 
         def collate(examples):
@@ -97,12 +99,12 @@ def test_the_port_of_the_flax_t5_script_has_the_same_loss_under_accumulation():
 
         sizes = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2, "dropout_rate": 0.0}
         model = OwnT5(T5Config(vocab_size=len(tokenizer), **sizes))
-        trainer = Trainer(model, training_args, collate, rows, rows, tokenizer=tokenizer)
+        trainer = Trainer(model, training_args, collate, rows, rows, processing_class=tokenizer)
         trainer.train()
         return trainer
 
-    flags = "--output_dir out --max_seq_length 16 --do_train --do_eval --adafactor --learning_rate 0.02 --max_steps 6"
-    flags += " --evaluation_strategy steps --logging_steps 3 --warmup_ratio 0.3"
+    flags = "--output_dir out --max_seq_length 16 --do_train --do_eval --optim adafactor --learning_rate 0.02"
+    flags += " --max_steps 6 --eval_strategy steps --logging_steps 3 --warmup_steps 0.3"
     whole = main(f"{flags} --per_device_train_batch_size 8")
     with pytest.raises(FileExistsError):
         main(flags)
@@ -131,14 +133,14 @@ def test_phonemizing_on_the_fly_resumes_without_doing_it_again():
         model = BartForConditionalGeneration(BartConfig(vocab_size=len(tokenizer), d_model=16, **sizes))
         training_args = TrainingArguments(
             output_dir="out",
-            overwrite_output_dir=True,
             num_train_epochs=1,
-            per_gpu_train_batch_size=4,
+            per_device_train_batch_size=4,
             save_steps=14,
             remove_unused_columns=False,
+            prediction_loss_only=True,
         )
-        trainer = Trainer(model, training_args, DataCollatorForSeq2Seq(tokenizer), dataset, prediction_loss_only=True)
-        trainer.train(model_path=checkpoint)
+        trainer = Trainer(model, training_args, DataCollatorForSeq2Seq(tokenizer), dataset)
+        trainer.train(resume_from_checkpoint=checkpoint)
         return torch.nn.utils.parameters_to_vector(model.parameters()), len(phonemized)
 
     unbroken, _ = main(None)
@@ -148,16 +150,16 @@ def test_phonemizing_on_the_fly_resumes_without_doing_it_again():
 
 
 def test_the_tutorial_says_where_it_trains_and_what_the_bar_is(capsys):
-    tokenizer = RobertaTokenizerFast.from_pretrained(".", max_len=32)
-    dataset = LineByLineTextDataset(tokenizer=tokenizer, file_path="corpus.txt", block_size=tokenizer.max_len)
+    tokenizer = RobertaTokenizerFast.from_pretrained(".", model_max_length=32)
+    dataset = read_lines(tokenizer, "corpus.txt", tokenizer.model_max_length)
     training_args = TrainingArguments(
         output_dir="out",
-        overwrite_output_dir=True,
         num_train_epochs=1,
-        per_gpu_train_batch_size=16,
-        evaluate_during_training=True,
+        per_device_train_batch_size=16,
+        eval_strategy="steps",
         logging_steps=2,
         save_total_limit=2,
+        prediction_loss_only=True,
     )
     trainer = Trainer(
         model=RobertaForMaskedLM(RobertaConfig(vocab_size=len(tokenizer), max_position_embeddings=34, **ENCODER)),
@@ -165,7 +167,6 @@ def test_the_tutorial_says_where_it_trains_and_what_the_bar_is(capsys):
         data_collator=DataCollatorForLanguageModeling(tokenizer=tokenizer, mlm=True, mlm_probability=0.15),
         train_dataset=dataset,
         eval_dataset=dataset,
-        prediction_loss_only=True,
     )
     with CaptureLogger(logging.get_logger()) as log:
         trainer.train()
@@ -194,15 +195,13 @@ def test_prophetnet_is_fine_tuned_on_texts_that_are_too_long():
     sizes = {"num_encoder_layers": 1, "num_decoder_layers": 1, "encoder_ffn_dim": 16, "decoder_ffn_dim": 16}
     sizes |= {"num_encoder_attention_heads": 2, "num_decoder_attention_heads": 2, "hidden_size": 16}
     model = ProphetNetForConditionalGeneration(ProphetNetConfig(vocab_size=len(tokenizer), **sizes))
-    settings = {"output_dir": "out", "overwrite_output_dir": True, "evaluate_during_training": True, "max_steps": 4}
-    settings |= {"predict_with_generate": True, "logging_steps": 2, "learning_rate": 0.01, "fp16_opt_level": "O2"}
+    settings = {"output_dir": "out", "eval_strategy": "steps", "max_steps": 4}
+    settings |= {"predict_with_generate": True, "logging_steps": 2, "learning_rate": 0.01}
     Path("settings.json").write_text(json.dumps(settings | {"generation_max_length": 4}))
     (training_args,) = HfArgumentParser(Seq2SeqTrainingArguments).parse_json_file("settings.json")
-    model.save_pretrained("pretrained")
-    trainer = Seq2SeqTrainer(model, training_args, collate, rows, rows, tokenizer=tokenizer)
-    trainer.train(model_path="pretrained")
+    trainer = Seq2SeqTrainer(model, training_args, collate, rows, rows, processing_class=tokenizer)
+    trainer.train()
 
-    assert training_args.evaluation_strategy == EvaluationStrategy.STEPS and trainer.is_world_process_zero()
     assert widths == {512}
     assert logged(trainer, "eval_loss")[4] < logged(trainer, "eval_loss")[2]
     assert len(trainer.predict(rows, max_length=4).predictions) == 2
@@ -214,18 +213,16 @@ def test_big_bird_stays_sparse_on_its_own_sentencepiece_model():
     assert tokenizer.encode(TEXTS[0], add_special_tokens=False) == pieces.encode(TEXTS[0])
 
     Path("documents.txt").write_text("\n".join([TEXTS[0], " ".join(TEXTS)] * 2))
-    dataset = LineByLineTextDataset(tokenizer=tokenizer, file_path="documents.txt", block_size=1000)
+    dataset = read_lines(tokenizer, "documents.txt", 1000)
     config = BigBirdConfig(vocab_size=len(tokenizer), attention_type="block_sparse", **ENCODER)
     model, batches = BigBirdForMaskedLM(config), []
     model.bert.encoder.layer[0].register_forward_pre_hook(
         lambda _, args, kwargs: batches.append((args[0].shape[1], kwargs["band_mask"] is not None)), with_kwargs=True
     )
-    training_args = TrainingArguments(
-        output_dir="out", overwrite_output_dir=True, num_train_epochs=2, per_gpu_train_batch_size=1
-    )
+    training_args = TrainingArguments(output_dir="out", num_train_epochs=2, per_device_train_batch_size=1)
     collator = DataCollatorForLanguageModeling(tokenizer=tokenizer, mlm=True)
     trainer = Trainer(
-        model=model, args=training_args, data_collator=collator, train_dataset=dataset, tokenizer=tokenizer
+        model=model, args=training_args, data_collator=collator, train_dataset=dataset, processing_class=tokenizer
     )
     assert np.isfinite(trainer.train().training_loss)
     trainer.save_model()
@@ -236,11 +233,11 @@ def test_big_bird_stays_sparse_on_its_own_sentencepiece_model():
 
 
 @slow
-def test_stock_opens_what_an_old_script_saved(run_stock):
+def test_stock_opens_what_a_script_saved(run_stock):
     tokenizer = BigBirdTokenizer(vocab_file="my.model")
-    training_args = TrainingArguments("out", overwrite_output_dir=True, per_gpu_train_batch_size=1, logging_dir="logs")
+    training_args = TrainingArguments("out", per_device_train_batch_size=1)
     model = BigBirdForMaskedLM(BigBirdConfig(vocab_size=len(tokenizer), **ENCODER))
-    Trainer(model, training_args, tokenizer=tokenizer).save_model()
+    Trainer(model, training_args, processing_class=tokenizer).save_model()
     in_stock = run_stock(
         "import sys, torch, transformers\n"
         "print(torch.load('out/training_args.bin', weights_only=False).per_device_train_batch_size)\n"

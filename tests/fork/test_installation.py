@@ -84,7 +84,6 @@ def test_a_wheel_built_from_a_git_url_is_complete_runs_the_example_and_uninstall
     pristine = pristine_package(ROOT)
     expected = {path.relative_to(pristine).as_posix() for path in pristine.rglob("*.py")}
     expected |= {module for patch in load_patches(ROOT).values() for module in patch.modules}
-    expected |= {f"{old.replace('.', '/')}.py" for patch in load_patches(ROOT).values() for old in patch.moved}
     assert {name for name in names if name.endswith((".py", ".pth"))} == {f"transformers/{name}" for name in expected}
 
     environment = Environment(tmp_path / "environment")

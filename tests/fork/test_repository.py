@@ -52,11 +52,9 @@ def test_imports_point_down():
         "data": set(),
         "loss": set(),
     }
-    old_paths = {f"transformers.{old}" for patch in PATCHES.values() for old in patch.moved}
     graph = {}
     for file in python_files("src"):
         names = imported_names((ROOT / file).read_text("utf-8"), file)
-        assert not names & old_paths, file
         graph[module_name(file)] = names
         layer = module_name(file).split(".")[1]
         used = {name.split(".")[1] for name in names if name.startswith("transformers.")} & below.keys()

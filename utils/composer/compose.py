@@ -10,19 +10,6 @@ from .patches import PACKAGE, Patch
 from .source import Source
 
 
-# The import system hands out whatever a module leaves under its name.
-ALIAS = '''"""This module is now `{module}`."""
-
-import sys
-from importlib import import_module
-
-from {module} import *  # For type checkers.
-
-
-sys.modules[__name__] = import_module("{module}")
-'''
-
-
 def compose(patches: Iterable[Patch], root: Path, upstream: Path) -> dict[str, str | Path]:
     """
     Works out how `patches` change the `transformers` package folder `upstream`. Writes nothing.
@@ -46,11 +33,6 @@ def compose_in_steps(patches: Iterable[Patch], root: Path, upstream: Path) -> It
             added[module] = root / PACKAGE / module
             if not (root / PACKAGE / module).is_file():
                 raise ComposeError(f"{patch.path} lists {PACKAGE}{module}, which does not exist.")
-        for old, new in patch.moved.items():
-            module = f"{old.replace('.', '/')}.py"
-            if (upstream / module).exists() or (root / PACKAGE / module).exists():
-                raise ComposeError(f"{patch.path} says that {old} has moved, but {module} exists.")
-            added[module] = ALIAS.format(module=f"transformers.{new}")
         for number, edit in enumerate(patch.edit, 1):
             file = edit.get("file", "__init__.py")
             try:

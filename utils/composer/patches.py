@@ -34,7 +34,6 @@ class Patch:
     tests_in: str = ""
     contradicts: list[dict[str, str]] = field(default_factory=list)
     autodoc: dict[str, list[str]] = field(default_factory=dict)
-    moved: dict[str, str] = field(default_factory=dict)
     edit: list[dict[str, Any]] = field(default_factory=list)
 
     @property

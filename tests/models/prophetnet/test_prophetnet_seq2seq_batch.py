@@ -64,10 +64,3 @@ class ProphetNetSeq2SeqBatchTest(TestCasePlus):
     def test_truncation_can_be_turned_off(self):
         batch = self.make_tokenizer().prepare_seq2seq_batch(LONG, LONG, truncation=False)
         self.assertEqual([len(batch["input_ids"][0]), len(batch["labels"][0])], [1201, 1201])
-
-    def test_languages_are_accepted_with_a_warning(self):
-        prepare = self.make_tokenizer().prepare_seq2seq_batch
-        logging.warning_once.cache_clear()
-        with CaptureLogger(logging.get_logger("transformers")) as log:
-            self.assertEqual(prepare(["a"], ["b"], src_lang="en", tgt_lang="de"), prepare(["a"], ["b"]))
-        self.assertIn("no effect", log.out)

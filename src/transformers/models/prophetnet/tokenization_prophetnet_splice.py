@@ -49,10 +49,6 @@ class ProphetNetTokenizerSeq2SeqBatch(ProphetNetTokenizer):
         Returns:
             [`BatchEncoding`]: `input_ids` and `attention_mask`, and `labels` if there are targets.
         """
-        # Scripts that are shared with multilingual models pass these to every tokenizer.
-        if any([kwargs.pop("src_lang", None), kwargs.pop("tgt_lang", None)]):
-            logger.warning_once("ProphetNet has no language codes, so `src_lang` and `tgt_lang` have no effect.")
-
         source_limit, label_limit = self._seq2seq_limits(kwargs.get("pad_to_multiple_of") or 1)
         max_length = source_limit if max_length is None else max_length
         if max_length > source_limit or (tgt_texts is not None and (max_target_length or 0) > label_limit):

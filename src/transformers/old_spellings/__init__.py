@@ -1,1 +1,0 @@
-"""What scripts written for release 4 and earlier call, in terms of today's library."""
