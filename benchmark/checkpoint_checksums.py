@@ -13,7 +13,7 @@ import torch
 from common import hardware
 from safetensors.torch import save_file
 
-from transformers.trainer_resume.checksums import find_changed_file, write_checksums
+from transformers.trainer_resume.saving.checksums import find_changed_file, write_checksums
 from transformers.utils.durable_files import sync
 
 

@@ -103,7 +103,7 @@ def loader_speed(flags: dict[str, Any]) -> float:
 
     def time_loader(stages: Stages) -> None:
         trainer: Trainer = stages.trainer
-        progress = trainer._new_data_progress(trainer.get_train_dataloader())
+        progress = trainer._new_data_position(trainer.get_train_dataloader())
         batches, tokens, start = progress.follow(iter(progress.begin_epoch(0))), 0, 0.0
         for step in range(32):
             if step == 8:

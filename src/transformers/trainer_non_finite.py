@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from .trainer_callback import TrainerCallback, TrainerControl, TrainerState
-from .trainer_finite_checkpoints import weights_are_finite
 from .trainer_pt_utils import nested_gather
+from .trainer_resume.saving.finite_weights import weights_are_finite
 from .trainer_utils import PREFIX_CHECKPOINT_DIR
 from .training_args import TrainingArguments
 

@@ -171,7 +171,7 @@ def compare(task, name):
     said = []
     listener = logging.Handler(logging.WARNING)
     listener.emit = said.append
-    logger = logging.getLogger("transformers.trainer_loss_watch")
+    logger = logging.getLogger("transformers.trainer_accumulation.loss_watch")
     logger.addHandler(listener)
     try:
         actual = one_step(model, rows, 4, 4, evaluate=False)

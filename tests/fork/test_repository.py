@@ -46,8 +46,11 @@ def test_imports_point_down():
     """The map in CONTRIBUTING.md. `loss` and `utils` are at the bottom, and only the commands know `pretraining`."""
     below = {
         "cli": {"pretraining"},
-        "pretraining": {"data", "trainer_resume", "integrations", "loss"},
+        "pretraining": {"data", "trainer_resume", "trainer_weights", "integrations", "loss"},
+        "trainer_non_finite": {"trainer_resume"},
         "trainer_resume": {"data"},
+        "trainer_weights": set(),
+        "trainer_accumulation": set(),
         "integrations": {"loss"},
         "data": set(),
         "loss": set(),

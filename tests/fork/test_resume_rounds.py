@@ -74,8 +74,8 @@ def test_a_later_round_of_a_stream_within_an_iterable_resumes_exactly(tmp_path):
 
 def test_a_trainer_can_keep_to_the_datas_seed(tmp_path):
     class BySeedAlone(Trainer):
-        def _new_data_progress(self, dataloader):
-            progress = super()._new_data_progress(dataloader)
+        def _new_data_position(self, dataloader):
+            progress = super()._new_data_position(dataloader)
             progress.follows_generators = False
             return progress
 

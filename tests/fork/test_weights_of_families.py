@@ -14,7 +14,7 @@ from transformers import CONFIG_MAPPING, PreTrainedConfig, ResNetConfig, Trainer
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping, get_model_conversion_mapping
 from transformers.models.auto import modeling_auto
 from transformers.testing_utils import slow
-from transformers.trainer_beside_adapters import save_beside_adapters
+from transformers.trainer_weights.beside_adapters import save_beside_adapters
 
 
 MOST_PARAMETERS = 70_000_000

@@ -14,8 +14,8 @@ from tests.trainer.weights_helper import (
 )
 from transformers import MixtralForCausalLM, Trainer, TrainerCallback
 from transformers.testing_utils import require_torch
-from transformers.trainer_last_weights import _tensors_at_risk
-from transformers.trainer_unrestored_weights import preview_restored
+from transformers.trainer_weights.last_weights import _tensors_at_risk
+from transformers.trainer_weights.unrestored import preview_restored
 
 
 DAMAGES = {

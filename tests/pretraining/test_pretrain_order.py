@@ -23,7 +23,7 @@ from transformers.pretraining.order.lanes import LaneReader, LaneRows, LaneSourc
 from transformers.pretraining.order.loader import StepLoader
 from transformers.pretraining.order.shards import FileShards, StreamShards
 from transformers.pretraining.order.shares import Place, Shares
-from transformers.trainer_resume.serialization import decode, encode
+from transformers.trainer_resume.data.serialization import decode, encode
 
 
 def numbered(count, start=0):

@@ -24,7 +24,7 @@ from transformers import (
 from transformers.testing_utils import TestCasePlus
 
 
-LOGGER = "transformers.trainer_loss_watch"
+LOGGER = "transformers.trainer_accumulation.loss_watch"
 VOCAB, LENGTH, COUNT = 40, 12, "num_items_in_batch"
 BERT = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 T5 = {"d_model": 16, "d_kv": 8, "d_ff": 32, "num_layers": 1, "num_decoder_layers": 1, "num_heads": 2}

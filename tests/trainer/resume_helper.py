@@ -227,7 +227,7 @@ def warnings_logged():
     messages = []
     handler = Handler(WARNING)
     handler.emit = lambda record: messages.append(record.getMessage())
-    handler.addFilter(lambda record: record.name != "transformers.trainer_resume.changes")
+    handler.addFilter(lambda record: record.name != "transformers.trainer_resume.state.run_settings")
     library = getLogger("transformers")
     library.addHandler(handler)
     try:

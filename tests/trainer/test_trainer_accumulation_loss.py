@@ -120,7 +120,7 @@ class AccumulationLossTest(AccumulationCase):
         self.assert_accumulates(make_model(name), make_rows(name), trainer_class=Unscaled)
 
     def test_data_parallel_replicas_are_weighed_one_by_one(self):
-        from transformers.trainer_accumulation import weigh_mean_loss
+        from transformers.trainer_accumulation.model_loss import weigh_mean_loss
 
         labels = torch.tensor([[5, 5], [5, -100], [5, -100]])
         loss = weigh_mean_loss(torch.tensor([2.0, 4.0]), {"labels": labels}, torch.full((2, 1), 8), n_gpu=2)

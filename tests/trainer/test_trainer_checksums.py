@@ -1,6 +1,6 @@
 from transformers import is_torch_available
 from transformers.testing_utils import require_torch
-from transformers.trainer_resume.checksums import CHECKSUMS_NAME, find_changed_file
+from transformers.trainer_resume.saving.checksums import CHECKSUMS_NAME, find_changed_file
 
 
 if is_torch_available():

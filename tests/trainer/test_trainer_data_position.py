@@ -3,8 +3,8 @@ import torch
 
 from tests.trainer.resume_helper import PlainStream, Rows, checkpoint, train
 from transformers.testing_utils import TestCasePlus, require_torch
-from transformers.trainer_resume.position import Position
-from transformers.trainer_resume.serialization import Channel, Frozen, Unsaveable, encode, fingerprint
+from transformers.trainer_resume.data.position import Position
+from transformers.trainer_resume.data.serialization import Channel, Frozen, Unsaveable, encode, fingerprint
 
 
 @require_torch

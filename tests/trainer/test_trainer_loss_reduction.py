@@ -4,8 +4,8 @@ from torch.utils.data import default_collate
 
 from tests.trainer.accumulation_helper import LENGTH, Tagger, cross_entropy, make_model, make_rows
 from transformers.testing_utils import TestCasePlus, require_torch
-from transformers.trainer_loss_counting import find_reduction
-from transformers.trainer_loss_tracing import LossTrace
+from transformers.trainer_accumulation.loss_trace import LossTrace
+from transformers.trainer_accumulation.reduction import find_reduction
 
 
 @require_torch

@@ -25,7 +25,7 @@ class MissingStateTest(TestCasePlus):
         train(1, saved_only_model)
         if remove:
             Path(folder, "checkpoint-1", remove).unlink()
-        logger = logging.get_logger("transformers.trainer_resume.missing_state")
+        logger = logging.get_logger("transformers.trainer_resume.state.missing_files")
         with LoggingLevel(logging.WARNING), CaptureLogger(logger) as log:
             train(2, saves_only_model)
         return log.out

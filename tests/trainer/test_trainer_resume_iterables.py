@@ -146,7 +146,7 @@ class IterableResumeTest(TestCasePlus):
             unbroken = train(folder, kind(), max_steps=12)
             # pytest's live logging puts its own `sys.stderr` back at each warning, so the bar gets a file.
             bar = partial(tqdm, file=(printed := io.StringIO()))
-            with warnings_logged() as said, patch("transformers.trainer_resume.loop.tqdm", bar):
+            with warnings_logged() as said, patch("transformers.trainer_resume.data.position_restorer.tqdm", bar):
                 resumed = train(folder, stream, resume=checkpoint(folder, 11), max_steps=12, disable_tqdm=False)
             self.assertEqual(resumed.rows, unbroken.rows[-3:])
             self.assertRegex(said[0], f"Replaying 3 batches .* because .*{reason}")

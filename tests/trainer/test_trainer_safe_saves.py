@@ -12,7 +12,7 @@ from parameterized import parameterized
 
 from transformers import TrainingArguments, is_torch_available
 from transformers.testing_utils import require_torch
-from transformers.trainer_resume.safe_saves import clear_aside, find_gap, move_aside
+from transformers.trainer_resume.saving.safe_saves import clear_aside, find_gap, move_aside
 from transformers.trainer_utils import rotate_checkpoints
 
 
@@ -101,7 +101,7 @@ class SafeSavesTest(TornCheckpointCase):
             return find_gap(checkpoint)
 
         with (
-            patch("transformers.trainer_resume.safe_saves.find_gap", begin_file),
+            patch("transformers.trainer_resume.saving.safe_saves.find_gap", begin_file),
             patch("time.sleep", lambda _: late.write_bytes(state)),
         ):
             clear_aside(self.newest, 2)

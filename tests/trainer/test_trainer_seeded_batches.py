@@ -3,8 +3,8 @@ from torch.utils.data import DataLoader
 
 from tests.trainer.resume_helper import OWNING_COLLATORS, OwnGenerators, Rows, draw, mlm_data, noisy_stack, stack
 from transformers.testing_utils import TestCasePlus, require_torch
-from transformers.trainer_resume.indexed_batches import IndexedBatches
-from transformers.trainer_resume.randomness import Noise, PrivateGlobals, get_global_states
+from transformers.trainer_resume.data.randomness import Noise, PrivateGlobals, get_global_states
+from transformers.trainer_resume.data.seeded_batches import IndexedBatches
 
 
 def seeded_batches(dataset, collator=stack, seed=0, rank=0):

@@ -6,8 +6,8 @@ from unittest.mock import patch
 from tests.trainer.resume_streams_helper import random_stream
 from transformers.testing_utils import TestCasePlus, require_torch, slow
 from transformers.trainer_resume.adapters.datasets_steps import check_datasets, resumable_copy
-from transformers.trainer_resume.randomness import Noise
-from transformers.trainer_resume.serialization import decode, encode
+from transformers.trainer_resume.data.randomness import Noise
+from transformers.trainer_resume.data.serialization import decode, encode
 
 
 @require_torch

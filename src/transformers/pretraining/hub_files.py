@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Container, Iterable
 from pathlib import Path
 
-from ..trainer_resume.checksums import CHECKSUMS_NAME
+from ..trainer_resume.saving.checksums import CHECKSUMS_NAME
 from .outputs import RECORD_NAME
 from .record import RunRecord
 

@@ -18,7 +18,7 @@ from ..modeling_utils import PreTrainedModel
 from ..models.auto.configuration_auto import CONFIG_MAPPING, AutoConfig
 from ..models.auto.modeling_auto import MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES, AutoModelForSeq2SeqLM
 from ..tokenization_utils_base import PreTrainedTokenizerBase
-from ..trainer_resume.layouts import SHARDED_MODEL_NAME, load_by_name
+from ..trainer_weights.fsdp_layouts import SHARDED_MODEL_NAME, load_by_name
 from ..utils import CONFIG_NAME, GENERATION_CONFIG_NAME
 from .arguments import ModelArguments
 from .families import FAMILIES, family_of, library_type

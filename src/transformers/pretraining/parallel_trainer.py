@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 from ..trainer_callback import TrainerState
-from ..trainer_resume.recorder import data_seed
-from ..trainer_resume.regrouping import rest_of_run
-from ..trainer_resume.tracker import unprepared
+from ..trainer_resume.data.loader_tracker import unprepared
+from ..trainer_resume.data.position_recorder import data_seed
+from ..trainer_resume.data.regrouping import rest_of_run
 from ..trainer_utils import TrainOutput
 from ..training_args import TrainingArguments
 from . import sharding
@@ -62,8 +62,8 @@ class ParallelTrainer(DenoisingTrainer):
         try:
             return super().train(resume_from_checkpoint, *args, **kwargs)
         finally:
-            if self._data_progress is not None:
-                self._data_progress.close()
+            if self._data_position is not None:
+                self._data_position.close()
 
     def get_train_dataloader(self) -> Any:
         args = self.args
@@ -100,10 +100,10 @@ class ParallelTrainer(DenoisingTrainer):
             epochs, max_steps = rest_of_run(args, *place, epochs, per_epoch, max_steps)
         return epochs, per_epoch, *others, max_steps
 
-    def _new_data_progress(self, dataloader: Any) -> Any:
+    def _new_data_position(self, dataloader: Any) -> Any:
         if self._progress is not None:
             return self._progress
-        progress = super()._new_data_progress(dataloader)
+        progress = super()._new_data_position(dataloader)
         # A run's noise follows from its flags alone.
         progress.follows_generators = False
         return progress

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from ..trainer_resume.checksums import CHECKSUMS_NAME
+from ..trainer_resume.saving.checksums import CHECKSUMS_NAME
 from ..utils.durable_files import write_durably
 from .flags import PLACE, Flags, declared_defaults, normalize, without
 from .outputs import CARD_NAME, RECORD_NAME, checkpoints_in, is_output_file

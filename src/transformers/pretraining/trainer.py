@@ -15,7 +15,7 @@ from torch import nn
 from ..trainer import DEFAULT_PROGRESS_CALLBACK
 from ..trainer_callback import PrinterCallback, TrainerCallback, TrainerControl, TrainerState
 from ..trainer_non_finite import NonFiniteLossCallback
-from ..trainer_resume.changes import Changes, Differences
+from ..trainer_resume.state.run_settings import Differences, SettingChanges
 from ..trainer_utils import PREFIX_CHECKPOINT_DIR, HubStrategy, TrainOutput
 from ..training_args import TrainingArguments
 from ..utils import hf_api
@@ -57,7 +57,7 @@ class _AfterSave(TrainerCallback):
         self.action()
 
 
-class _FlagChanges(Changes):
+class _FlagChanges(SettingChanges):
     """A run that has a record has named its changed flags before it trains. What follows from them is left to say."""
 
     are_flags_named = False

@@ -16,7 +16,7 @@ from ..data.corpus.sampling import sample_documents
 from ..data.corpus.sources import Source
 from ..data.corpus.tokenizing import DocumentEncoder
 from ..data.corpus.transforms import Transform, transform_documents
-from ..trainer_resume.randomness import derive_seed, preserved_globals, seed_globals
+from ..trainer_resume.data.randomness import derive_seed, preserved_globals, seed_globals
 
 
 _CHARACTERS_PER_TOKEN = 4

@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
-from .checksums import CHECKSUMS_NAME, find_changed_file
-from .safe_saves import agree_on_checkpoint, clear_aside, find_gap, list_saves, move_aside
+from .saving.checksums import CHECKSUMS_NAME, find_changed_file
+from .saving.safe_saves import agree_on_checkpoint, clear_aside, find_gap, list_saves, move_aside
 from .whole_checkpoints import examine, find_damage, find_newest_whole, require_whole
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...trainer_resume.randomness import derive_seed, seed_globals
+from ...trainer_resume.data.randomness import derive_seed, seed_globals
 from .shards import Shards
 from .shares import Place, Shares
 

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from ...trainer_callback import TrainerControl, TrainerState
-from ...trainer_resume.position import Position
-from ...trainer_resume.recorder import ACCUMULATION, PositionRecorder
-from ...trainer_resume.serialization import Unsaveable, encode
+from ...trainer_resume.data.position import Position
+from ...trainer_resume.data.position_recorder import ACCUMULATION, PositionRecorder
+from ...trainer_resume.data.serialization import Unsaveable, encode
 from ..report import say, warn
 from ..team import Team
 from .loader import StepLoader
@@ -14,7 +14,7 @@ from .loader import StepLoader
 
 class OrderProgress(PositionRecorder):
     """
-    What [`Trainer`] asks of its `_data_progress`. The first process's file has the place of all.
+    What [`Trainer`] asks of its `_data_position`. The first process's file has the place of all.
 
     Attributes:
         is_shifted (`bool`): Whether the steps have changed their size, so that their count no longer tells the epoch.

@@ -8,8 +8,8 @@ from ...data.corpus.blocks import Block
 from ...data.corpus.documents import batch_documents
 from ...data.corpus.hold_out import HoldOut
 from ...data.corpus.sources import Tally, block_rows
-from ...trainer_resume.adapters.datasets_source import DatasetsSource, open_source
-from ...trainer_resume.randomness import Noise, derive_seed
+from ...trainer_resume.adapters.datasets_reader import DatasetsReader, open_reader
+from ...trainer_resume.data.randomness import Noise, derive_seed
 
 
 @dataclass(frozen=True)
@@ -54,14 +54,14 @@ class StreamShards:
     def __init__(self, texts: Any, seed: int) -> None:
         self.texts, self._noise = texts.with_format(None), Noise(texts, seed)
         self.sizes = [1.0] * texts.num_shards
-        self._source = open_source(self.texts, self._noise, 0)
+        self._source = open_reader(self.texts, self._noise, 0)
 
     def describe(self) -> str:
         return f"{len(self.sizes)} shards of {self._source.describe()}"
 
     def read(self, index: int, epoch: int, characters: int, number: int, mark: Any) -> Iterator[Passage]:
         shard = self.texts.shard(len(self.sizes), index) if len(self.sizes) > 1 else self.texts.with_format(None)
-        if is_exact := isinstance(self._source, DatasetsSource):
+        if is_exact := isinstance(self._source, DatasetsReader):
             from ...trainer_resume.adapters.datasets_steps import resumable_copy
 
             shard = resumable_copy(shard, self._noise, epoch, index)

@@ -10,7 +10,7 @@ import numpy as np
 from torch.utils.data import IterableDataset, get_worker_info
 from tqdm.auto import trange
 
-from ...trainer_resume.randomness import preserved_globals
+from ...trainer_resume.data.randomness import preserved_globals
 from ..objectives.base import Objective, make_arrays
 from ..signals import outlive_signals
 from .lanes import Cursor, LaneReader, LaneRows

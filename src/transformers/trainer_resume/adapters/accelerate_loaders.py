@@ -1,13 +1,13 @@
-"""Puts a `Feed` under any of accelerate's loaders, also one that reads in the first process and dispatches."""
+"""Puts a `StreamLoader` under any of accelerate's loaders, also one that reads in the first process and dispatches."""
 
 from functools import partial
 from typing import Any
 
 from accelerate.utils import send_to_device
 
-from ..feed import Feed, OpenSource
-from ..position import Position
-from ..serialization import Unsaveable, encode
+from ..data.position import Position
+from ..data.serialization import Unsaveable, encode
+from ..data.stream_loader import OpenReader, StreamLoader
 from .feed_tracker import FeedTracker, is_dispatched
 
 
@@ -43,10 +43,10 @@ class TrackedLoader(FeedTracker):
         filler (`Filler`, *optional*): For a dispatcher that fills up its last batch.
     """
 
-    feed: Feed | None
+    feed: StreamLoader | None
 
-    def __init__(self, original: Any, seed: int, rank: int, open_source: OpenSource) -> None:
-        super().__init__(original, seed, rank, partial(Feed, open_source=open_source))
+    def __init__(self, original: Any, seed: int, rank: int, open_reader: OpenReader) -> None:
+        super().__init__(original, seed, rank, partial(StreamLoader, open_reader=open_reader))
         self.filler: Filler | None = None
         if self.feed is not None and is_dispatched(original):
             self.is_dispatched = True

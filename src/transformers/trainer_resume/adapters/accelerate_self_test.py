@@ -9,9 +9,9 @@ from accelerate import PartialState
 from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard, IterableDatasetShard
 from torch.utils.data import IterableDataset
 
-from ..randomness import preserved_globals
-from ..serialization import decode
-from ..sources import Source
+from ..data.randomness import preserved_globals
+from ..data.serialization import decode
+from ..data.stream_reader import StreamReader
 from .accelerate_loaders import TrackedLoader
 
 
@@ -43,7 +43,7 @@ def _dispatcher() -> Any:
 def _resumes(make: Callable[[], Any]) -> bool:
     """All processes read each loader to its end, whatever they find, since a dispatcher's steps are collective."""
     expected = [batch.tolist() for batch in make()]
-    first, second = (TrackedLoader(make(), 0, 0, Source) for _ in range(2))
+    first, second = (TrackedLoader(make(), 0, 0, StreamReader) for _ in range(2))
     assert first.feed is not None and second.feed is not None
     batches, ends = [], []
     for batch in first.loader:
@@ -60,7 +60,7 @@ def _resumes(make: Callable[[], Any]) -> bool:
 
 @functools.cache
 def find_problem(kind: type) -> str | None:
-    """Why a `Feed` cannot go under loaders of this class, if it is one of accelerate's. All processes must call this."""
+    """Why a `StreamLoader` cannot go under loaders of this class, if it is one of accelerate's. All processes must call this."""
     make = {DataLoaderShard: _shard, DataLoaderDispatcher: _dispatcher}.get(kind)
     problem = f"this release of accelerate has a `{kind.__name__}` that Trainer does not know"
     try:

@@ -11,8 +11,8 @@ import datasets.iterable_dataset as steps
 import pyarrow as pa
 from datasets.distributed import split_dataset_by_node
 
-from ..randomness import Noise, preserved_globals
-from ..serialization import Frozen
+from ..data.randomness import Noise, preserved_globals
+from ..data.serialization import Frozen
 from . import datasets_steps as ours
 
 

@@ -17,8 +17,8 @@ import datasets.iterable_dataset as steps
 import numpy as np
 import pyarrow as pa
 
-from ..randomness import Noise, derive_seed, get_global_states
-from ..serialization import Frozen, Unsaveable
+from ..data.randomness import Noise, derive_seed, get_global_states
+from ..data.serialization import Frozen, Unsaveable
 
 
 _KNOWN_STEPS = {
@@ -53,21 +53,21 @@ def _is_generator(step: Any) -> bool:
 
 
 @dataclass(frozen=True)
-class _Place:
+class _SeedPath:
     """Where a step is in the run. `laps` read how often the steps above it have started it afresh."""
 
     noise: Noise
     path: tuple[object, ...]
     laps: tuple[Callable[[], int], ...] = ()
 
-    def below(self, *names: object, lap: Callable[[], int] | None = None) -> "_Place":
+    def below(self, *names: object, lap: Callable[[], int] | None = None) -> "_SeedPath":
         return replace(self, path=(*self.path, *names), laps=(*self.laps, lap) if lap else self.laps)
 
     def reseed(self, *key: object) -> None:
         self.noise.reseed(self.path, [lap() for lap in self.laps], *key)
 
 
-def _seed_map(step: Any, place: _Place) -> None:
+def _seed_map(step: Any, place: _SeedPath) -> None:
     function, wants_indices = step.function, step.with_indices
 
     def seeded(*args: Any, **kwargs: Any) -> Any:
@@ -78,7 +78,7 @@ def _seed_map(step: Any, place: _Place) -> None:
         step.function, step.with_indices = seeded, True
 
 
-def _seed_generator(step: Any, place: _Place) -> None:
+def _seed_generator(step: Any, place: _SeedPath) -> None:
     generate = step.generate_examples_fn
 
     def states() -> str:
@@ -279,7 +279,7 @@ class _Shuffle(_Wrapper):
             buffer = [kept]
 
 
-def _rewrite(step: Any, place: _Place) -> Any:
+def _rewrite(step: Any, place: _SeedPath) -> Any:
     """A copy of the tree under `step`, with the replacements."""
     if isinstance(step, steps.InterleavedShardsExamplesIterable):
         return _rewrite(step._interleave_shards(), place)
@@ -311,7 +311,7 @@ def _rewrite(step: Any, place: _Place) -> Any:
 class _Root(_Wrapper):
     """Lets `datasets` reorder and shard its own steps, and rewrites them only when they are about to run."""
 
-    def __init__(self, ex_iterable: Any, place: _Place) -> None:
+    def __init__(self, ex_iterable: Any, place: _SeedPath) -> None:
         super().__init__()
         self.ex_iterable, self.place = ex_iterable, place
 
@@ -369,7 +369,7 @@ def describe(dataset: Any) -> str:
 def resumable_copy(dataset: Any, noise: Noise, epoch: int, rank: int | None) -> Any:
     """A stream with the same rows in the same order, whose `state_dict` is exact."""
     # Ranks that take turns at the same rows must filter them alike. If they take shards, `_Root` tells them apart.
-    place = _Place(noise, (epoch, None if dataset._distributed else rank))
+    place = _SeedPath(noise, (epoch, None if dataset._distributed else rank))
     stream = object.__new__(type(dataset))
     vars(stream).update(vars(dataset), _ex_iterable=_Root(dataset._ex_iterable, place), _starting_state_dict=None)
     return stream

@@ -6,16 +6,16 @@ from typing import Any
 from accelerate.data_loader import DataLoaderDispatcher
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, MapDataPipe
 
-from ..indexed_feed import IndexedFeed
-from ..position import Position
-from ..tracker import Tracker, unprepared
+from ..data.loader_tracker import LoaderTracker, unprepared
+from ..data.position import Position
+from ..data.seeded_loader import SeededLoader
 
 
-MakeFeed = Callable[[DataLoader, int, int], IndexedFeed | None]
+MakeFeed = Callable[[DataLoader, int, int], SeededLoader | None]
 
 
-def _feed_if_indexed(loader: DataLoader, seed: int, rank: int) -> IndexedFeed | None:
-    return None if isinstance(loader.dataset, IterableDataset) else IndexedFeed(loader, seed, rank)
+def _feed_if_indexed(loader: DataLoader, seed: int, rank: int) -> SeededLoader | None:
+    return None if isinstance(loader.dataset, IterableDataset) else SeededLoader(loader, seed, rank)
 
 
 def is_dispatched(loader: Any) -> bool:
@@ -23,13 +23,13 @@ def is_dispatched(loader: Any) -> bool:
     return type(loader) is DataLoaderDispatcher and loader.state.num_processes > 1
 
 
-class FeedTracker(Tracker):
+class FeedTracker(LoaderTracker):
     """
-    Keeps the place of one of torch's plain loaders, prepared by accelerate or not, and of others as `Tracker` does.
+    Keeps the place of one of torch's plain loaders, prepared by accelerate or not, and of others as `LoaderTracker` does.
 
     Attributes:
         loader: What to iterate over: `feed`, or a copy of `original` that reads from it, or else `original` itself.
-        feed (`IndexedFeed`, *optional*): What `make_feed` made, unless the workings of `original` are unknown.
+        feed (`SeededLoader`, *optional*): What `make_feed` made, unless the workings of `original` are unknown.
         fan_in (`int`): How many of the feed's batches make one of the loader's.
     """
 

@@ -1,0 +1,1 @@
+"""Makes accumulated or distributed batches give the loss of one large batch."""

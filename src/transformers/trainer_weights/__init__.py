@@ -1,0 +1,1 @@
+"""Loads a checkpoint's weights into the model that [`Trainer`] already has."""
