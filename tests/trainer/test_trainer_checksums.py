@@ -18,13 +18,13 @@ class ChecksumsTest(TornCheckpointCase):
             content = bytearray(whole := file.read_bytes())
             content[len(content) // 2] ^= 1
             file.write_bytes(content)
-            self.assertIn(file.name, find_changed_file(checkpoint))
+            self.assertEqual(find_changed_file(checkpoint).file, file.name)
             file.unlink()
-            self.assertIn(file.name, find_changed_file(checkpoint))
+            self.assertEqual(find_changed_file(checkpoint).file, file.name)
             file.write_bytes(whole)
             self.assertIsNone(find_changed_file(checkpoint))
         (checkpoint / CHECKSUMS_NAME).write_bytes(bytes(100))
-        self.assertIn(CHECKSUMS_NAME, find_changed_file(checkpoint))
+        self.assertEqual(find_changed_file(checkpoint).file, CHECKSUMS_NAME)
 
     def test_by_default_a_checkpoint_can_be_edited(self):
         (self.newest / "optimizer.pt").unlink()

@@ -12,7 +12,7 @@ from parameterized import parameterized
 
 from transformers import TrainingArguments, is_torch_available
 from transformers.testing_utils import require_torch
-from transformers.trainer_resume.saving.safe_saves import clear_aside, find_gap, move_aside
+from transformers.trainer_resume.saving.safe_saves import clear_aside, missing_share, move_aside
 from transformers.trainer_utils import rotate_checkpoints
 
 
@@ -43,16 +43,16 @@ class SafeSavesTest(TornCheckpointCase):
         rotate_checkpoints(self.folder, save_total_limit=1)
         self.assertEqual(sorted(os.listdir(self.folder)), ["checkpoint-2", "checkpoint-3"])
 
-    @parameterized.expand([(None, "checkpoint-3"), (2, "checkpoint-3"), (4, "checkpoint-2")])
+    @parameterized.expand([({}, 3), ({"processes": 2}, 3), ({"processes": 4}, 2), ({"the number of processes": 4}, 2)])
     def test_fewer_processes_than_in_the_save_before(self, recorded, expected):
         for step, ranks in [(2, range(4)), (3, range(2))]:
             for rank in ranks:
                 shutil.copy(self.newest / "rng_state.pth", self.folder / f"checkpoint-{step}/rng_state_{rank}.pth")
-        position = {"settings": {"the number of processes": recorded} if recorded else {}}
+        position = {"settings": recorded}
         (self.newest / "data_state_0.json").write_text(json.dumps(position), encoding="utf-8")
         for now in ({}, {"WORLD_SIZE": "2"}, {"WORLD_SIZE": "4"}):
             with patch.dict(os.environ, now):
-                self.assertEqual(self.last(), expected)
+                self.assertEqual(self.last(), f"checkpoint-{expected}")
 
     def test_rotation_leaves_something_to_resume_from_beside_a_marked_checkpoint(self):
         (self.newest / "checkpoint-is-incomplete.txt").touch()
@@ -98,10 +98,10 @@ class SafeSavesTest(TornCheckpointCase):
 
         def begin_file(checkpoint):
             late.touch()
-            return find_gap(checkpoint)
+            return missing_share(checkpoint)
 
         with (
-            patch("transformers.trainer_resume.saving.safe_saves.find_gap", begin_file),
+            patch("transformers.trainer_resume.saving.safe_saves.missing_share", begin_file),
             patch("time.sleep", lambda _: late.write_bytes(state)),
         ):
             clear_aside(self.newest, 2)

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from filelock import BaseFileLock
 
-from ..trainer_resume.whole_checkpoints import examine
+from ..trainer_resume.whole_checkpoints import find_flaw
 from ..utils.durable_files import checksum, sync
 from .folder_lock import LOCK_NAMES, acquire_lock
 from .outputs import (
@@ -262,7 +262,7 @@ def find_damaged_result(folder: Path, record: RunRecord) -> str | None:
             return f"{name} is missing"
         if name not in free and expected and checksum(folder / name) != expected:
             return f"{name} is not as the run saved it"
-    return examine(folder) if None in record.files.values() else None
+    return flaw.reason if None in record.files.values() and (flaw := find_flaw(folder)) else None
 
 
 def require_sound_weights(folder: Path, record: RunRecord) -> None:

@@ -1,5 +1,6 @@
 """Files that survive a crash, and checksums that tell whether they have."""
 
+import hashlib
 import os
 from pathlib import Path
 
@@ -8,11 +9,8 @@ def checksum(path: str | os.PathLike) -> str:
     """The file's XXH3 hash, which is several times as fast to compute as a disk is to read. It finds accidents only."""
     import xxhash
 
-    digest, block = xxhash.xxh3_128(), bytearray(2**18)
     with open(path, "rb") as file:
-        while size := file.readinto(block):
-            digest.update(memoryview(block)[:size])
-    return digest.hexdigest()
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
 
 
 def sync(*paths: Path) -> None:

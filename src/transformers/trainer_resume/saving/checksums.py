@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from ...utils.durable_files import checksum, sync, write_durably
-from ..whole_checkpoints import JIT_MARK_NAME
+from ..whole_checkpoints import JIT_MARK_NAME, Flaw
 
 
 CHECKSUMS_NAME = "checksums.json"
@@ -24,17 +24,17 @@ def write_checksums(checkpoint: str | os.PathLike) -> None:
     sync(folder)
 
 
-def find_changed_file(checkpoint: str | os.PathLike) -> str | None:
-    """How `checkpoint` differs from its checksums, or `None` if it does not, or has none."""
+def find_changed_file(checkpoint: str | os.PathLike) -> Flaw | None:
+    """A rule for `find_flaw`: the first file that differs from its checksum, if `checkpoint` has any."""
     try:
         listed = json.loads(Path(checkpoint, CHECKSUMS_NAME).read_bytes())["xxh3_128"].items()
     except FileNotFoundError:
         return None
     except (AttributeError, KeyError, TypeError, ValueError):
-        return f"{CHECKSUMS_NAME} cannot be read"
+        return Flaw("damaged", CHECKSUMS_NAME, f"{CHECKSUMS_NAME} cannot be read")
     for name, expected in listed:
         if not Path(checkpoint, name).is_file():
-            return f"{name} is missing, though {CHECKSUMS_NAME} lists it"
+            return Flaw("damaged", name, f"{name} is missing, though {CHECKSUMS_NAME} lists it")
         if checksum(Path(checkpoint, name)) != expected:
-            return f"{name} does not match its checksum in {CHECKSUMS_NAME}"
+            return Flaw("damaged", name, f"{name} does not match its checksum in {CHECKSUMS_NAME}")
     return None

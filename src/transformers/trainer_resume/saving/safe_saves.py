@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ...utils import logging
-from ..whole_checkpoints import STATE_NAME, find_damage, list_checkpoints
+from ..whole_checkpoints import STATE_NAME, Flaw, find_flaw, list_checkpoints
 
 
 logger = logging.get_logger(__name__)
@@ -22,6 +22,7 @@ logger = logging.get_logger(__name__)
 _REPLACED = "_replaced-"
 _WEIGHTS = ("*.safetensors", "*/*.safetensors", "*model*", "*/*model*", "user_content.pt")
 _SECONDS_FOR_OTHER_PROCESSES = 10
+_OLDER_PROCESSES_KEY = "the number of processes"
 
 
 def list_saves(folder: str | os.PathLike) -> list[Path]:
@@ -34,24 +35,25 @@ def _ranks(checkpoint: Path) -> set[int]:
     return {int(name[1]) for name in names if name}
 
 
-def find_gap(checkpoint: Path) -> str | None:
-    """What `checkpoint` seems to lack. A node may see only its own processes' files, so the last save is the guide."""
+def missing_share(checkpoint: Path) -> Flaw | None:
+    """A rule for `find_flaw`. A node may see only its own processes' files, so the last save tells what to expect."""
     if not any(any(checkpoint.glob(pattern)) for pattern in _WEIGHTS):
-        return "it has no weights"
+        return Flaw("doubtful", "model.safetensors", "it has no weights")
     listed, ranks = list_saves(checkpoint.parent), _ranks(checkpoint)
     older = listed[listed.index(checkpoint) + 1 :] if checkpoint in listed else []
     expected = _ranks(next((path for path in older if (path / STATE_NAME).is_file()), checkpoint))
     if not ranks or not (missing := sorted(expected - ranks)):
         return None
     # The run may have moved to fewer processes since that save.
-    return f"it has no rng_state_{missing[0]}.pth" if missing[0] < _world_size(checkpoint, ranks) else None
+    name = f"rng_state_{missing[0]}.pth"
+    return Flaw("doubtful", name, f"it has no {name}") if missing[0] < _world_size(checkpoint, ranks) else None
 
 
 def _world_size(checkpoint: Path, ranks: set[int]) -> int:
     """How many processes wrote `checkpoint`: what it records, or else the fewest that can have."""
     try:
-        position = json.loads(Path(checkpoint, f"data_state_{min(ranks)}.json").read_bytes())
-        return max(2, position["settings"]["the number of processes"])
+        settings = json.loads(Path(checkpoint, f"data_state_{min(ranks)}.json").read_bytes())["settings"]
+        return max(2, settings["processes" if "processes" in settings else _OLDER_PROCESSES_KEY])
     except (OSError, KeyError, TypeError, ValueError):
         return max(2, max(ranks) + 1)
 
@@ -65,10 +67,9 @@ def agree_on_checkpoint(choice: str) -> str:
 
 
 def find_last_whole(checkpoints: list[str]) -> str | None:
-    """Of `checkpoints`, which are oldest first."""
-    usable = [path for path in checkpoints if not find_damage(path)]
-    whole = [path for path in usable if not find_gap(Path(path))] or usable
-    return whole[-1] if whole else None
+    """Of `checkpoints`, which are oldest first. One that only seems to lack a share is better than none."""
+    whole = (path for rules in ([missing_share], []) for path in reversed(checkpoints) if not find_flaw(path, *rules))
+    return next(whole, None)
 
 
 def _unseal(checkpoint: Path, seals: Sequence[str]) -> None:
@@ -82,7 +83,7 @@ def move_aside(checkpoint: str, seals: Sequence[str] = ()) -> None:
     the files that, like the state, vouch for one save and must not outlive it.
     """
     path = Path(checkpoint)
-    if find_damage(path):
+    if find_flaw(path):
         _unseal(path, seals)
         return
     aside = path.with_name(_REPLACED + path.name)
@@ -101,7 +102,7 @@ def await_move(checkpoint: str, rank: int) -> None:
     earlier = (path / f"rng_state_{rank}.pth", path / "rng_state.pth")
     # The folder may go away while it is being examined.
     with suppress(FileNotFoundError):
-        while any(map(Path.exists, earlier)) and not find_damage(path) and time.monotonic() < deadline:
+        while any(map(Path.exists, earlier)) and not find_flaw(path) and time.monotonic() < deadline:
             time.sleep(0.05)
 
 
@@ -114,7 +115,7 @@ def clear_aside(checkpoint: str, world_size: int, seals: Sequence[str] = ()) -> 
         time.sleep(0.05)
     for aside in path.parent.glob(f"{_REPLACED}checkpoint-*"):
         original = aside.with_name(aside.name.removeprefix(_REPLACED))
-        if find_damage(original) and not find_damage(aside):
+        if find_flaw(original) and not find_flaw(aside):
             shutil.rmtree(original, ignore_errors=True)
             aside.rename(original)
             continue
@@ -129,4 +130,5 @@ def clear_aside(checkpoint: str, world_size: int, seals: Sequence[str] = ()) -> 
 
 def _is_awaiting_others(checkpoint: Path) -> bool:
     # In this order, a file that another process begins in between is either missing or cut short.
-    return "rng_state" in f"{find_gap(checkpoint)} {find_damage(checkpoint)}"
+    flaws = missing_share(checkpoint), find_flaw(checkpoint)
+    return any(flaw and flaw.file.startswith("rng_state") for flaw in flaws)

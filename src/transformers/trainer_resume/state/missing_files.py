@@ -1,8 +1,6 @@
 """Says so when a resume goes on without the optimizer's or the random generators' state."""
 
 import os
-import pickletools
-import zipfile
 
 from ...training_args import TrainingArguments
 from ...utils import logging
@@ -10,17 +8,7 @@ from ...utils import logging
 
 logger = logging.get_logger(__name__)
 
-
-def _was_saved_with_only_model(checkpoint: str, default: bool) -> bool:
-    """Reads `save_only_model` from the checkpoint's arguments. They are a pickle, so it is scanned, never loaded."""
-    try:
-        with zipfile.ZipFile(os.path.join(checkpoint, "training_args.bin")) as archive:
-            pickled = archive.read(next(name for name in archive.namelist() if name.endswith("/data.pkl")))
-        operations = pickletools.genops(pickled)
-        next(name for _, name, _ in operations if name == "save_only_model")
-        return next(code.name for code, _, _ in operations if "PUT" not in code.name) == "NEWTRUE"
-    except (OSError, StopIteration, ValueError, zipfile.BadZipFile):
-        return default
+_STATE_FILES = ("optimizer", "scheduler", "rng_state", "data_state")
 
 
 def report_missing_state(checkpoint: str, args: TrainingArguments, is_deepspeed_enabled: bool) -> None:
@@ -36,5 +24,6 @@ def report_missing_state(checkpoint: str, args: TrainingArguments, is_deepspeed_
     if rng_name not in names:
         losses.append(f"no {rng_name}, so dropout and other random draws will differ from an unbroken run's")
     if losses:
-        is_intended = _was_saved_with_only_model(checkpoint, default=args.save_only_model)
+        # `save_only_model` leaves all of the training state out, and an accident only some of it.
+        is_intended = not any(name.startswith(_STATE_FILES) for name in names)
         (logger.info if is_intended else logger.warning)(f"{checkpoint} has {'; and '.join(losses)}.")
