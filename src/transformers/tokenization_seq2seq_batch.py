@@ -48,14 +48,24 @@ def encode_seq2seq_batch(
     return batch
 
 
-def set_languages(tokenizer: Any, src_lang: str | None, tgt_lang: str | None, has_targets: bool) -> None:
-    """Gives a multilingual tokenizer the languages that are not `None`. It keeps its own for the others."""
+def encode_multilingual_batch(
+    tokenizer: Any,
+    src_texts: list[str],
+    src_lang: str | None = None,
+    tgt_texts: list[str] | None = None,
+    tgt_lang: str | None = None,
+    *args: Any,
+    **kwargs: Any,
+) -> BatchEncoding:
+    """The languages default to the tokenizer's own. The other arguments are those of `encode_seq2seq_batch`."""
     if src_lang is not None:
         tokenizer.src_lang = src_lang
     if tgt_lang is not None:
-        tokenizer.tgt_lang = tgt_lang
-    if has_targets and tokenizer.src_lang is not None and tokenizer.tgt_lang is None:
+        # PLBart keeps its codes in another form than the one that it takes.
+        tokenizer.tgt_lang = getattr(tokenizer, "_convert_lang_code_special_format", str)(tgt_lang)
+    if tgt_texts is not None and tokenizer.src_lang is not None and tokenizer.tgt_lang is None:
         raise ValueError("The language of `tgt_texts` is not known. Pass `tgt_lang`, or set `tokenizer.tgt_lang`.")
+    return encode_seq2seq_batch(tokenizer, src_texts, tgt_texts, *args, **kwargs)
 
 
 def _fill_padding(ids: Any, mask: Any, value: int) -> Any:
