@@ -359,6 +359,18 @@ def test_a_patch_of_the_fork_alone_is_not_exported(checkout):
     assert list(exported_patches(checkout.root)) == ["toast"]
 
 
+def test_an_import_goes_with_its_last_use(checkout):
+    use = {"kind": "insert", **BAKE, "where": "start", "code": "log.append(sep)\nlog.append(getcwd())"}
+    checkout.patch({"kind": "import", "file": "kitchen.py", "code": "from os import getcwd, sep"}, use)
+    removal = {"kind": "replace", **BAKE, "at": {"calls": "getcwd"}, "code": ""}
+    checkout.patch(removal, name="waffle", needs=["toast"])
+    with pytest.raises(ComposeError) as error:
+        checkout.compose()
+    checkout.patch(removal | {"hash": str(error.value).split('"')[-2]}, name="waffle", needs=["toast"])
+    text = checkout.compose()["kitchen.py"]
+    assert "from os import sep" in text and "getcwd" not in text
+
+
 def test_the_tree_after_any_change_is_that_of_the_text():
     method = "    @wraps\n    def f{}(self):\n        return (1,\n            2)\n\n"
     members = "".join(method.format(number) for number in range(4))

@@ -7,7 +7,9 @@ from graphlib import TopologicalSorter
 from pathlib import Path
 
 import check_types
-from composer.patches import PACKAGE, load_patches
+from composer.compose import compose
+from composer.editable import pristine_package
+from composer.patches import PACKAGE, exported_patches, load_patches, with_needs
 from exporter.imports import imported_names, module_name
 from judge.table import ODDS
 
@@ -46,7 +48,7 @@ def test_imports_point_down():
     """The map in CONTRIBUTING.md. `loss` and `utils` are at the bottom, and only the commands know `pretraining`."""
     below = {
         "cli": {"pretraining"},
-        "pretraining": {"data", "trainer_resume", "trainer_weights", "integrations", "loss"},
+        "pretraining": {"data", "trainer_resume", "trainer_non_finite", "trainer_weights", "integrations", "loss"},
         "trainer_non_finite": {"trainer_resume"},
         "trainer_resume": {"data"},
         "trainer_weights": set(),
@@ -64,6 +66,30 @@ def test_imports_point_down():
         assert used - {layer} <= below.get(layer, set()), file
     # Raises if two of our modules import each other, even inside a function or by way of others.
     TopologicalSorter(graph).prepare()
+
+
+def unused_imports(text):
+    tree = ast.parse(text)
+    imports = [node for node in tree.body if isinstance(node, ast.Import | ast.ImportFrom)]
+    names = {alias.asname or alias.name.partition(".")[0] for node in imports for alias in node.names}
+    return names - {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+
+
+def assert_no_dead_import(names):
+    pristine = pristine_package(ROOT)
+    composed = compose(with_needs(names, PATCHES), ROOT, pristine)
+    for file in composed.keys() & {"trainer.py", "trainer_utils.py"}:
+        assert unused_imports(composed[file]) <= unused_imports((pristine / file).read_text("utf-8")), names
+
+
+def test_trainer_has_no_dead_import():
+    assert_no_dead_import(PATCHES)
+
+
+@slow
+def test_no_exports_trainer_has_a_dead_import():
+    for name in exported_patches(ROOT):
+        assert_no_dead_import([name])
 
 
 @slow

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from .edits import KINDS, check_keys
+from .edits import KINDS, check_keys, drop_unused_imports
 from .errors import ComposeError
 from .nearest import nearest_file
 from .patches import PACKAGE, Patch
@@ -33,6 +33,7 @@ def compose_in_steps(patches: Iterable[Patch], root: Path, upstream: Path) -> It
             added[module] = root / PACKAGE / module
             if not (root / PACKAGE / module).is_file():
                 raise ComposeError(f"{patch.path} lists {PACKAGE}{module}, which does not exist.")
+        earlier_imports = {file: list(source.added_imports) for file, source in edited.items()}
         for number, edit in enumerate(patch.edit, 1):
             file = edit.get("file", "__init__.py")
             try:
@@ -45,4 +46,6 @@ def compose_in_steps(patches: Iterable[Patch], root: Path, upstream: Path) -> It
             except (ComposeError, FileNotFoundError) as error:
                 kind = type(error) if isinstance(error, ComposeError) else ComposeError
                 raise kind(f"{patch.path}, edit {number} ({file}): {error}") from None
+        for file in earlier_imports.keys() & {edit["file"] for edit in patch.edit if edit["kind"] == "replace"}:
+            drop_unused_imports(edited[file], earlier_imports[file])
         yield {**{file: source.text for file, source in edited.items()}, **added}

@@ -49,6 +49,7 @@ def _add_imports(source: Source, wanted: list[ast.stmt], file: str) -> None:
     first = next(index for index, node in enumerate(body) if isinstance(node, IMPORTS))
     last = next(index for index in range(first, len(body)) if not isinstance(body[index], IMPORTS)) - 1
     source.insert("\n".join(new), body[last], after=True)
+    source.added_imports += new
 
     for block in filter(_is_type_checking, wanted):
         theirs = next(filter(_is_type_checking, source.tree.body), None)
@@ -63,6 +64,15 @@ def _add_imports(source: Source, wanted: list[ast.stmt], file: str) -> None:
 
 def add_import(source: Source, edit: Edit, package: Path) -> None:
     _add_imports(source, Source(_code(edit)).tree.body, edit["file"])
+
+
+def drop_unused_imports(source: Source, imports: list[str]) -> None:
+    """Removes those of the `imports`, which patches have added, whose name no longer occurs elsewhere."""
+    for line in imports:
+        name = re.compile(rf"\b{line.split()[-1]}\b")
+        if name.findall(source.text) == name.findall(line):
+            source.replace_lines(number := source.lines.index(line), number + 1, "", 0)
+            source.added_imports.remove(line)
 
 
 def _listed(names: list[str]) -> str:

@@ -29,6 +29,7 @@ class Source:
     """A module's text and its syntax tree. A change makes nodes found before it stale."""
 
     def __init__(self, text: str) -> None:
+        self.added_imports: list[str] = []
         self._set(text.split("\n"))
 
     def _set(self, lines: list[str]) -> None:
