@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import Any, Literal
 
 import torch
@@ -110,7 +111,7 @@ def count_rows(inputs: Mapping[str, Any]) -> Counting | None:
 
 
 def _match(term: Term, inputs: Mapping[str, Any]) -> Counting | None:
-    counts = {counting: counting(inputs) for counting in _candidates(term, inputs)}
+    counts = {each: n for each in _candidates(term, inputs) if (n := each(inputs)) is not None}
     # Items that were picked must be counted by what picked them, and others must not, whatever this batch allows.
     if term.sources & {PICKED, CUT} or (term.ignore_index is None and term.kind == "mean"):
         is_picked = PICKED in term.sources
@@ -118,7 +119,7 @@ def _match(term: Term, inputs: Mapping[str, Any]) -> Counting | None:
             return None
         counts = {each: n for each, n in counts.items() if (each.unit in ("labels", "positions")) == is_picked}
     for counting, count in counts.items():
-        if count is not None and math.isclose(term.items, count, rel_tol=1e-5, abs_tol=1e-3):
+        if math.isclose(term.items, count, rel_tol=1e-5, abs_tol=1e-3):
             return counting
     # Several predictions for each label, or several numbers for each row.
     fitting = [counting for counting, count in counts.items() if _is_multiple(term.items, count)]
@@ -149,18 +150,13 @@ def _candidates(term: Term, inputs: Mapping[str, Any]) -> Iterator[Counting]:
             yield Counting("positions", key, ndim)
         # A model may turn -100 into its own `ignore_index`.
         ignored = [0] if "mask" in key else [-100] if term.ignore_index is None else [term.ignore_index, -100]
-        for ignore_index in ignored:
-            for shifted in shifts if ndim > 1 else (False,):
-                for masked in masks:
-                    yield Counting("labels", key, ndim, ignore_index, shifted, masked, weights)
+        for ignore_index, shifted, masked in product(ignored, shifts if ndim > 1 else [False], masks):
+            yield Counting("labels", key, ndim, ignore_index, shifted, masked, weights)
         yield Counting("elements", key, ndim)
-    if (rows := count_rows(inputs)) is not None:
-        yield rows
+    yield from filter(None, [count_rows(inputs)])
 
 
-def _is_multiple(items: torch.Tensor | float, count: torch.Tensor | int | None) -> bool:
-    if count is None:
-        return False
+def _is_multiple(items: torch.Tensor | float, count: torch.Tensor | int) -> bool:
     if count == 0:
         return float(items) <= 1  # A divisor is often clamped to one.
     times = float(items) / float(count)

@@ -24,7 +24,7 @@ def hides_forward(model: nn.Module) -> bool:
 
 def can_run_uncompiled(model: nn.Module) -> bool:
     """Whether a real pass can be watched. One that the backward pass repeats would be repeated compiled."""
-    return hasattr(torch.compiler, "set_stance") and not any(
+    return not any(
         isinstance(module, nn.DataParallel) or getattr(module, "gradient_checkpointing", False)
         for module in model.modules()
     )
@@ -58,8 +58,7 @@ def trial(model: nn.Module, device: torch.device) -> Iterator[nn.Module]:
         stack.callback(torch.clear_autocast_cache)
         for module in model.modules():
             _protect(module, stack)
-        if hasattr(torch.compiler, "set_stance"):
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(torch.no_grad())
         stack.enter_context(autocast())
         yield model
