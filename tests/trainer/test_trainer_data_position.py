@@ -1,3 +1,6 @@
+import json
+from pathlib import Path
+
 import numpy as np
 import torch
 
@@ -37,6 +40,14 @@ class DataPositionTest(TestCasePlus):
         self.assertEqual(repr(Position.load(self.folder, 0, 0).loader), repr(state))
         with self.assertRaises(Unsaveable):
             encode({"rows": Rows()})
+
+    def test_an_earlier_format_is_brought_up_to_date(self):
+        stored = {"version": 1, "settings": {"the batch size": 4}, "loader": {"generators": {"rows": [{}, {}]}}}
+        Path(self.folder, "data_state_0.json").write_text(json.dumps(stored), encoding="utf-8")
+        position = Position.load(self.folder, 0, 0)
+        changed = position.changed_settings({"batch_size": 8, "processes": 2})
+        self.assertEqual(changed, {"batch_size": "the batch size was 4 and is now 8"})
+        self.assertEqual((position.loader["origin"], position.loader["drawn"]), ({}, {"rows": []}))
 
     def test_unchanged_part_is_sent_once(self):
         part, sender, receiver = Frozen([1, 2]), Channel(), Channel()

@@ -218,7 +218,7 @@ class StreamResumeTest(TestCasePlus):
         rows = datasets.Dataset.from_dict({"text": ["confidential"] * 50, "input_ids": [[1]] * 50})
         train(self.folder, rows.to_iterable_dataset().shuffle(seed=0, buffer_size=8).map(dict), max_steps=5)
         state = Path(checkpoint(self.folder, 5), "data_state_0.json").read_text(encoding="utf-8")
-        self.assertEqual(json.loads(state)["version"], 3)
+        self.assertEqual(json.loads(state)["version"], 4)
         self.assertNotIn("confidential", state)
 
     def test_the_streams_own_state_dict_stays_current(self):

@@ -5,7 +5,7 @@ from typing import Any
 
 from ...trainer_callback import TrainerControl, TrainerState
 from ...trainer_resume.data.position import Position
-from ...trainer_resume.data.position_recorder import ACCUMULATION, PositionRecorder
+from ...trainer_resume.data.position_recorder import PositionRecorder
 from ...trainer_resume.data.serialization import Unsaveable, encode
 from ..report import say, warn
 from ..team import Team
@@ -24,7 +24,7 @@ class OrderProgress(PositionRecorder):
         super().__init__(loader, loader.args, loader.batch_size)
         self.loader, self.team = loader, team
         order = loader.order
-        self.position.settings["the dataset's length"] = None if order.is_stream else len(order.rows)
+        self.position.settings["length"] = None if order.is_stream else len(order.rows)
         self.is_shifted = self.resumes_between_epochs = False
         self._saved: Position | None = None
         self._state: dict[str, Any] = {}
@@ -46,11 +46,10 @@ class OrderProgress(PositionRecorder):
 
         state, self._saved = saved.loader, saved
         loader.place, order.salt = state["rows"], state["salt"]
-        changes = saved.changes(
-            {name: self.position.settings[name] for name in ("the data seed", "the dataset's length")}
-        )
+        now = self.position.settings
+        changes = saved.changed_settings({"data_seed": now["data_seed"], "length": now["length"]})
         self.is_shifted = state["is_shifted"] or state["step_rows"] != order.step_rows or bool(changes)
-        steps = saved.batches // saved.settings[ACCUMULATION]
+        steps = saved.batches // saved.settings["accumulation"]
         if order.is_stream:
             saved.status = saved.status if "sources" in state else "running"
             if fresh := order.rows.restore(state.get("sources", {})):

@@ -1,4 +1,4 @@
-"""Tries what `accelerate_loaders.py` and `batches.py` assume of accelerate's loaders, before a run depends on it."""
+"""Tries what `DispatchingLoader` and `StreamBatches` assume of accelerate's loaders, before a run depends on it."""
 
 import functools
 import json
@@ -7,12 +7,13 @@ from typing import Any
 
 from accelerate import PartialState
 from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard, IterableDatasetShard
+from accelerate.utils import gather_object
 from torch.utils.data import IterableDataset
 
+from ..data.loader_tracker import LoaderTracker
 from ..data.randomness import preserved_globals
 from ..data.serialization import decode
-from ..data.stream_reader import StreamReader
-from .accelerate_loaders import TrackedLoader
+from .accelerate_dispatcher import DispatchingLoader
 
 
 class _Numbers(IterableDataset):
@@ -43,15 +44,14 @@ def _dispatcher() -> Any:
 def _resumes(make: Callable[[], Any]) -> bool:
     """All processes read each loader to its end, whatever they find, since a dispatcher's steps are collective."""
     expected = [batch.tolist() for batch in make()]
-    first, second = (TrackedLoader(make(), 0, 0, StreamReader) for _ in range(2))
-    assert first.feed is not None and second.feed is not None
+    first, second = (DispatchingLoader(make(), 0, 0) for _ in range(2))
     batches, ends = [], []
     for batch in first.loader:
         batches.append(batch.tolist())
         ends.append(first.loader.end_of_dataloader)
         first.commit(1)
         if len(batches) == 2:
-            second.feed.restore_workers(json.loads(json.dumps(first.feed.position()), object_hook=decode))
+            second.restore_workers(json.loads(json.dumps(first.state()), object_hook=decode))
             if first.filler is not None and second.filler is not None:
                 second.filler.rows = first.filler.rows
     rest = [batch.tolist() for batch in second.loader]
@@ -68,3 +68,11 @@ def find_problem(kind: type) -> str | None:
             return None if make is None or _resumes(make) else problem
     except Exception as error:  # Another release can fail in any way, and training must go on.
         return f"{problem} ({error!r})"
+
+
+def track_after_self_test(loader: Any, seed: int, **options: Any) -> LoaderTracker:
+    """Like `DispatchingLoader.track`, but leaves the loader alone if the installed accelerate works in another way."""
+    problem = find_problem(type(loader))  # type: ignore[arg-type]
+    if type(loader) is DataLoaderDispatcher:
+        problem = next(filter(None, gather_object([problem])), None)
+    return LoaderTracker(loader, left_alone=problem) if problem else DispatchingLoader.track(loader, seed, **options)

@@ -123,9 +123,9 @@ def _check(stream: Any) -> None:
 
 def open_reader(dataset: Any, noise: Noise, rank: int | None) -> StreamReader:
     """The best `StreamReader` for `dataset`. One that has to be replayed knows why."""
-    source = StreamReader(dataset, noise, rank)
+    reader = StreamReader(dataset, noise, rank)
     if not is_datasets_available():
-        return source
+        return reader
     import datasets
 
     try:
@@ -137,14 +137,14 @@ def open_reader(dataset: Any, noise: Noise, rank: int | None) -> StreamReader:
             }
             for stream in shuffled.values():
                 _check(stream)
-            return WrapperReader(dataset, noise, rank, shuffled) if shuffled else source
+            return WrapperReader(dataset, noise, rank, shuffled) if shuffled else reader
         if isinstance(dataset, datasets.IterableDataset):
             if type(dataset).__iter__ is not datasets.IterableDataset.__iter__:
                 raise Unsaveable(f"`{type(dataset).__name__}` has an `__iter__` of its own, but no `state_dict`")
             _check(dataset)
             return DatasetsReader(dataset, noise, rank)
     except Unsaveable as problem:
-        source.problem = str(problem)
+        reader.problem = str(problem)
     except Exception as error:  # Another release can fail in any way, and training must go on.
-        source.problem = f"Trainer does not know the streams of `datasets` {datasets.__version__} ({error!r})"
-    return source
+        reader.problem = f"Trainer does not know the streams of `datasets` {datasets.__version__} ({error!r})"
+    return reader

@@ -53,43 +53,43 @@ def _is_generator(step: Any) -> bool:
 
 
 @dataclass(frozen=True)
-class _SeedPath:
-    """Where a step is in the run. `laps` read how often the steps above it have started it afresh."""
+class _StepSeeds:
+    """Seeds a step from where it is in the run. `laps` read how often the steps above it have started it afresh."""
 
     noise: Noise
     path: tuple[object, ...]
     laps: tuple[Callable[[], int], ...] = ()
 
-    def below(self, *names: object, lap: Callable[[], int] | None = None) -> "_SeedPath":
+    def below(self, *names: object, lap: Callable[[], int] | None = None) -> "_StepSeeds":
         return replace(self, path=(*self.path, *names), laps=(*self.laps, lap) if lap else self.laps)
 
     def reseed(self, *key: object) -> None:
         self.noise.reseed(self.path, [lap() for lap in self.laps], *key)
 
 
-def _seed_map(step: Any, place: _SeedPath) -> None:
+def _seed_map(step: Any, seeds: _StepSeeds) -> None:
     function, wants_indices = step.function, step.with_indices
 
     def seeded(*args: Any, **kwargs: Any) -> Any:
-        place.reseed(args[-1][:1] if step.batched else args[-1])
+        seeds.reseed(args[-1][:1] if step.batched else args[-1])
         return function(*(args if wants_indices else args[:-1]), **kwargs)
 
     if not inspect.iscoroutinefunction(function):
         step.function, step.with_indices = seeded, True
 
 
-def _seed_generator(step: Any, place: _SeedPath) -> None:
+def _seed_generator(step: Any, seeds: _StepSeeds) -> None:
     generate = step.generate_examples_fn
 
     def states() -> str:
-        return repr((get_global_states(), place.noise.states()))
+        return repr((get_global_states(), seeds.noise.states()))
 
     def seeded(**kwargs: Any) -> Iterator[Any]:
         # A resume runs the shard's generator from its start, so seeding every row would slow down all generators.
         shard, rows = step._state_dict["shard_idx"], generate(**kwargs)
         index, draws = 0, False
         while draws or index < _PROBED_ROWS:
-            place.reseed(shard, index)
+            seeds.reseed(shard, index)
             before = None if draws else states()
             if (row := next(rows, None)) is None:
                 return
@@ -279,10 +279,10 @@ class _Shuffle(_Wrapper):
             buffer = [kept]
 
 
-def _rewrite(step: Any, place: _SeedPath) -> Any:
+def _rewrite(step: Any, seeds: _StepSeeds) -> Any:
     """A copy of the tree under `step`, with the replacements."""
     if isinstance(step, steps.InterleavedShardsExamplesIterable):
-        return _rewrite(step._interleave_shards(), place)
+        return _rewrite(step._interleave_shards(), seeds)
     has_maps, has_generators = any(map(_is_map, _walk(step))), any(map(_is_generator, _walk(step)))
     step = copy(step)
     is_serial = isinstance(step, steps.CyclingMultiSourcesExamplesIterable) and (has_maps or has_generators)
@@ -292,7 +292,7 @@ def _rewrite(step: Any, place: _SeedPath) -> Any:
             return lambda: step._state_dict["repeat_index"]
         return (lambda: step._state_dict["laps"][index]) if is_serial else None
 
-    children = [_rewrite(child, place.below(index, lap=lap(index))) for index, child in enumerate(_children(step))]
+    children = [_rewrite(child, seeds.below(index, lap=lap(index))) for index, child in enumerate(_children(step))]
     if hasattr(step, "ex_iterable"):
         step.ex_iterable = children[0]
     elif children:
@@ -302,32 +302,32 @@ def _rewrite(step: Any, place: _SeedPath) -> Any:
         shuffle.saves_rows = has_maps
         return shuffle
     if _is_map(step):
-        _seed_map(step, place)
+        _seed_map(step, seeds)
     elif _is_generator(step):
-        _seed_generator(step, place)
+        _seed_generator(step, seeds)
     return _Interleave(step) if is_serial else step
 
 
 class _Root(_Wrapper):
     """Lets `datasets` reorder and shard its own steps, and rewrites them only when they are about to run."""
 
-    def __init__(self, ex_iterable: Any, place: _SeedPath) -> None:
+    def __init__(self, ex_iterable: Any, seeds: _StepSeeds) -> None:
         super().__init__()
-        self.ex_iterable, self.place = ex_iterable, place
+        self.ex_iterable, self.seeds = ex_iterable, seeds
 
     @property
     def like(self) -> Any:  # type: ignore[override]
         return self.ex_iterable
 
     def shuffle_data_sources(self, generator: np.random.Generator) -> "_Root":
-        return _Root(self.ex_iterable.shuffle_data_sources(generator), self.place)
+        return _Root(self.ex_iterable.shuffle_data_sources(generator), self.seeds)
 
     def shard_data_sources(self, num_shards: int, index: int, contiguous: bool = True) -> "_Root":
         shard = self.ex_iterable.shard_data_sources(num_shards, index, contiguous=contiguous)
-        return _Root(shard, self.place.below(f"shard {index}"))
+        return _Root(shard, self.seeds.below(f"shard {index}"))
 
     def _init_state_dict(self) -> dict[str, Any]:
-        self._rewritten = _rewrite(self.ex_iterable, self.place)
+        self._rewritten = _rewrite(self.ex_iterable, self.seeds)
         # A worker first loads its state into the unsharded stream, which it does not fit. A tuple is loaded unread.
         self._state_dict = {"rewritten": (self._rewritten._init_state_dict(),)}
         return self._state_dict
@@ -369,9 +369,9 @@ def describe(dataset: Any) -> str:
 def resumable_copy(dataset: Any, noise: Noise, epoch: int, rank: int | None) -> Any:
     """A stream with the same rows in the same order, whose `state_dict` is exact."""
     # Ranks that take turns at the same rows must filter them alike. If they take shards, `_Root` tells them apart.
-    place = _SeedPath(noise, (epoch, None if dataset._distributed else rank))
+    seeds = _StepSeeds(noise, (epoch, None if dataset._distributed else rank))
     stream = object.__new__(type(dataset))
-    vars(stream).update(vars(dataset), _ex_iterable=_Root(dataset._ex_iterable, place), _starting_state_dict=None)
+    vars(stream).update(vars(dataset), _ex_iterable=_Root(dataset._ex_iterable, seeds), _starting_state_dict=None)
     return stream
 
 

@@ -5,7 +5,7 @@ from typing import Any
 from accelerate import PartialState
 from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard
 
-from .position import Position
+from .position import Position, Settings
 from .position_recorder import is_indexed
 from .serialization import Frozen, Unsaveable, encode
 
@@ -54,7 +54,7 @@ class LoaderTracker:
         self._saves_itself = self.problem is None
         self._own: Frozen | str | None = None
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> Settings:
         """What must stay the same for a saved state to fit, besides the run's arguments."""
         return {}
 
@@ -101,8 +101,8 @@ class LoaderTracker:
     def start_afresh(self, step: int, epoch: int) -> None:
         """Called instead of all restoring, under `ignore_data_skip`."""
 
-    def restore_finished(self, state: dict[str, Any]) -> None:
-        """Restores what an epoch that is over leaves for the next."""
+    def restore_workers(self, state: dict[str, Any]) -> None:
+        """Makes each worker of a stream go on from its saved state, which counts also after the end of an epoch."""
 
     def restore_order(self, state: dict[str, Any]) -> None:
         """Called instead of `seek` if the script skips the trained batches by itself."""

@@ -4,15 +4,47 @@ import json
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 from ...trainer_callback import TrainerState
+from .older_positions import upgrade
 from .serialization import Unsaveable, decode
 
 
-# Formats 2 and 3 add keys to `loader`, and read the earlier ones as they are.
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 DATA_STATE_NAME = "data_state"
+
+
+class Settings(TypedDict, total=False):
+    """What decides the order and the size of the batches. The last four count for only some kinds of data."""
+
+    batch_size: int
+    accumulation: int
+    processes: int
+    data_seed: int
+    length: int | None
+    drop_last: bool
+    split_batches: bool
+    sampling_strategy: str
+    workers: int
+    is_dispatched: bool
+    dataset: str
+
+
+# What a message calls each setting.
+_LABELS = {
+    "batch_size": "the batch size",
+    "accumulation": "`gradient_accumulation_steps`",
+    "processes": "the number of processes",
+    "data_seed": "the data seed",
+    "length": "the dataset's length",
+    "drop_last": "`dataloader_drop_last`",
+    "split_batches": "`split_batches`",
+    "sampling_strategy": "`train_sampling_strategy`",
+    "workers": "the number of workers",
+    "is_dispatched": "`dispatch_batches`",
+    "dataset": "the dataset",
+}
 
 
 @dataclass
@@ -23,7 +55,7 @@ class Position:
         batches (`int`): How many of its batches this process has trained on.
         status (`str`): `"drained"` once the epoch has no more batches, `"closed"` once `on_epoch_end` has run too.
         step (`int`): The checkpoint's global step.
-        settings (`dict`): What decides the order and the size of the batches, under the names that a user knows.
+        settings (`Settings`): Those that the batches were counted under.
         loader (`dict`): The state of the data loader.
         evaluated (`list[str]`): The evaluation sets whose persistent workers have been started.
     """
@@ -32,7 +64,7 @@ class Position:
     batches: int = 0
     status: Literal["running", "drained", "closed"] = "running"
     step: int = 0
-    settings: dict[str, Any] = field(default_factory=dict)
+    settings: Settings = field(default_factory=lambda: Settings())
     loader: dict[str, Any] = field(default_factory=dict)
     evaluated: list[str] = field(default_factory=list)
 
@@ -50,7 +82,7 @@ class Position:
             version = content.pop("version")
             if version not in range(1, FORMAT_VERSION + 1):
                 raise Unsaveable(f"{name} has format {version}, and this release reads up to {FORMAT_VERSION}")
-            position = cls(**content)
+            position = cls(**upgrade(content, version))
         except FileNotFoundError:
             raise Unsaveable(
                 f"the checkpoint has no {name} (it was written by another release, or with `save_only_model`)"
@@ -67,10 +99,10 @@ class Position:
         epoch = max(0, math.ceil(state.epoch or 0) - 1)
         return cls(epoch, round(((state.epoch or 0) - epoch) * state.max_steps * accumulation_steps))
 
-    def changes(self, settings: dict[str, Any]) -> dict[str, str]:
+    def changed_settings(self, now: Settings) -> dict[str, str]:
         """The settings that differ from those saved, each with a phrase that says how."""
         return {
-            name: f"{name} was {self.settings[name]} and is now {value}"
-            for name, value in settings.items()
-            if self.settings.get(name, value) != value
+            name: f"{_LABELS[name]} was {before} and is now {value}"
+            for name, value in now.items()
+            if (before := self.settings.get(name, value)) != value
         }

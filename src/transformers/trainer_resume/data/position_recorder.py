@@ -9,10 +9,7 @@ from torch.utils.data import IterableDataset
 from ...trainer_callback import TrainerControl
 from ...trainer_utils import has_length
 from ...training_args import TrainingArguments
-from .position import Position
-
-
-BATCH_SIZE, ACCUMULATION, PROCESSES = "the batch size", "`gradient_accumulation_steps`", "the number of processes"
+from .position import Position, Settings
 
 
 def data_seed(args: TrainingArguments) -> int:
@@ -42,17 +39,17 @@ class PositionRecorder:
         self.args, self._loader = args, dataloader
         self._length = len(dataloader) if has_length(dataloader) else None
         dataset = getattr(dataloader, "dataset", None)
-        settings = {
-            BATCH_SIZE: batch_size,
-            ACCUMULATION: args.gradient_accumulation_steps,
-            PROCESSES: args.world_size,
-            "the data seed": data_seed(args),
-            "the dataset's length": len(dataset) if has_length(dataset) else None,  # type: ignore[arg-type]
-            "`dataloader_drop_last`": args.dataloader_drop_last,
-            "`split_batches`": getattr(args.accelerator_config, "split_batches", False),
+        settings: Settings = {
+            "batch_size": batch_size,
+            "accumulation": args.gradient_accumulation_steps,
+            "processes": args.world_size,
+            "data_seed": data_seed(args),
+            "length": len(dataset) if has_length(dataset) else None,  # type: ignore[arg-type]
+            "drop_last": args.dataloader_drop_last,
+            "split_batches": getattr(args.accelerator_config, "split_batches", False),
         }
         if is_indexed(dataloader):
-            settings["`train_sampling_strategy`"] = args.train_sampling_strategy
+            settings["sampling_strategy"] = args.train_sampling_strategy
         self.position = Position(settings=settings)
         self._delivered = 0
         self._has_begun = False

@@ -15,8 +15,8 @@ from ...trainer_callback import TrainerControl, TrainerState
 from ...training_args import ParallelMode, TrainingArguments
 from ...utils import logging
 from .loader_tracker import LoaderTracker
-from .position import Position
-from .position_recorder import ACCUMULATION, BATCH_SIZE, PROCESSES, PositionRecorder, data_seed
+from .position import Position, Settings
+from .position_recorder import PositionRecorder, data_seed
 from .serialization import Unsaveable
 
 
@@ -70,13 +70,13 @@ class PositionRestorer(PositionRecorder):
         args: TrainingArguments,
         batch_size: int,
         hook: Callable[..., Any] | None = None,
-        track: Callable[[Any, int], LoaderTracker] | None = None,
+        track: Callable[[Any, int], LoaderTracker] = lambda loader, seed: LoaderTracker(loader),
     ) -> None:
         super().__init__(dataloader, args, batch_size)
         if hook is not None and _seeks_itself(hook):
             self._tracker = LoaderTracker(dataloader, left_alone="`get_resumed_dataloader` is overridden")
         else:
-            self._tracker = LoaderTracker(dataloader) if track is None else track(dataloader, data_seed(args))
+            self._tracker = track(dataloader, data_seed(args))
         self._loader = self._tracker.loader
         self.position.settings |= self._tracker.settings()
         # Set by `resume`, for the first epoch after it.
@@ -108,7 +108,7 @@ class PositionRestorer(PositionRecorder):
             return epoch, batches
         self._tracker.restore_run(saved.loader)
 
-        changes = saved.changes(self.position.settings)
+        changes = saved.changed_settings(self.position.settings)
         if problem or changes:
             saved, problem = self._estimate(saved, state, Position(epoch, batches), problem, changes)
         self._replay_because = self._agree(problem or saved.loader.get("problem"))
@@ -116,7 +116,7 @@ class PositionRestorer(PositionRecorder):
             self._say("With `dataloader_in_order=False`, the batches that were in flight may be repeated or missed.")
         self.resumes_between_epochs = saved.status != "running"
         if saved.status == "closed":
-            self._tracker.restore_finished(saved.loader)
+            self._tracker.restore_workers(saved.loader)
             return saved.epoch + 1, 0
         self._saved = saved
         return saved.epoch, saved.batches
@@ -125,7 +125,7 @@ class PositionRestorer(PositionRecorder):
         try:
             saved, problem = Position.load(checkpoint, self.args.process_index, state.global_step), None
         except Unsaveable as error:
-            known = {BATCH_SIZE: state.train_batch_size} if state.train_batch_size else {}
+            known: Settings = {"batch_size": state.train_batch_size} if state.train_batch_size else {}
             saved, problem = Position(settings=known), str(error)
         if self.args.parallel_mode == ParallelMode.DISTRIBUTED:
             # All processes must go to the same batch, also when there are more of them than there are files.
@@ -142,20 +142,20 @@ class PositionRestorer(PositionRecorder):
         self, saved: Position, state: TrainerState, counted: Position, problem: str | None, changes: dict[str, str]
     ) -> tuple[Position, str | None]:
         """The best position to be had without the saved one, or with other settings than it was saved under."""
-        now, before = self.position.settings, {**self.position.settings, **saved.settings}
+        now, before = self.position.settings, self.position.settings | saved.settings
         changed = "; ".join(changes.values())
         if self._length is not None:
             found = counted
             if saved.epoch == counted.epoch and counted.batches:
                 found.loader = self._tracker.order_of(saved.loader)
         else:
-            found = replace(saved) if saved.step else Position.of_unsized_data(state, now[ACCUMULATION])
-            rows = found.batches * before[BATCH_SIZE] * before[PROCESSES]
-            steps = rows // (now[BATCH_SIZE] * now[PROCESSES] * now[ACCUMULATION])
+            found = replace(saved) if saved.step else Position.of_unsized_data(state, now["accumulation"])
+            rows = found.batches * before["batch_size"] * before["processes"]
+            steps = rows // (now["batch_size"] * now["processes"] * now["accumulation"])
             if changes:
-                found.batches = max(steps, found.status == "drained") * now[ACCUMULATION]
+                found.batches = max(steps, found.status == "drained") * now["accumulation"]
             # A stream's state counts rows, so it outlasts a change in how they are grouped.
-            is_regrouped = changes.keys() <= {BATCH_SIZE, ACCUMULATION} and self.args.world_size == 1
+            is_regrouped = changes.keys() <= {"batch_size", "accumulation"} and self.args.world_size == 1
             if is_regrouped and not problem and (regrouped := self._tracker.regrouped(saved.loader)):
                 self._say(f"Since the checkpoint was saved, {changed}. The stream continues after the last row used.")
                 return replace(found, loader=regrouped), None
@@ -183,7 +183,7 @@ class PositionRestorer(PositionRecorder):
             self.skipped(saved.batches)
             self.position.status = saved.status
             if saved.status == "drained":
-                self._tracker.restore_finished(saved.loader)
+                self._tracker.restore_workers(saved.loader)
             elif not saved.batches:
                 self.seek(loader)
         return loader

@@ -18,16 +18,17 @@ from ...trainer_pt_utils import LengthGroupedSampler
 from ...trainer_utils import has_length
 from ...training_args import ParallelMode, TrainingArguments
 from .loader_tracker import unprepared
-from .position import Position
-from .position_recorder import ACCUMULATION, BATCH_SIZE, PROCESSES, PositionRecorder, is_indexed
-from .progress import DataProgress
+from .position import Position, Settings
+from .position_recorder import PositionRecorder, is_indexed
+from .position_restorer import PositionRestorer
 from .randomness import get_state, set_state
+from .seeded_loader import SeededLoader
 from .serialization import Unsaveable, encode
 
 
-def _round_size(settings: dict[str, Any]) -> int:
+def _round_size(settings: Settings) -> int:
     """The rows that all processes take between them for one batch each."""
-    return settings[BATCH_SIZE] * (1 if settings["`split_batches`"] else settings[PROCESSES])
+    return settings["batch_size"] * (1 if settings["split_batches"] else settings["processes"])
 
 
 def _plain_batches(loader: Any, args: TrainingArguments) -> BatchSampler | None:
@@ -59,27 +60,27 @@ class RowPosition:
     """A saved position in rows, and in the steps of the settings `now`."""
 
     saved: Position
-    now: dict[str, Any]
+    now: Settings
 
     @property
     def rows(self) -> int:
-        return self.saved.batches * _round_size({**self.now, **self.saved.settings}) + self.saved.loader.get(
-            "offset", 0
-        )
+        return self.saved.batches * _round_size(self.now | self.saved.settings) + self.saved.loader.get("offset", 0)
 
     @property
     def steps_and_offset(self) -> tuple[int, int]:
-        return divmod(self.rows, _round_size(self.now) * self.now[ACCUMULATION])
+        return divmod(self.rows, _round_size(self.now) * self.now["accumulation"])
 
     def steps_left(self, length: int) -> int:
         rounds = max(length - self.rows, 0) / _round_size(self.now) if self.saved.status == "running" else 0
-        return math.ceil((int(rounds) if self.now["`dataloader_drop_last`"] else rounds) / self.now[ACCUMULATION])
+        return math.ceil((int(rounds) if self.now["drop_last"] else rounds) / self.now["accumulation"])
 
     @property
     def is_regrouped(self) -> bool:
         """Now, or at an earlier resume. Either way, the step count no longer tells the epoch."""
-        changes = self.saved.changes(self.now).keys()
-        return changes <= {BATCH_SIZE, ACCUMULATION, PROCESSES} and bool(changes or "offset" in self.saved.loader)
+        changes = self.saved.changed_settings(self.now).keys()
+        return changes <= {"batch_size", "accumulation", "processes"} and bool(
+            changes or "offset" in self.saved.loader
+        )
 
 
 def rest_of_run(
@@ -110,19 +111,18 @@ def plan_rest(
     return epochs, per_epoch, batches, max_steps
 
 
-class RegroupingRestorer(DataProgress):
-    """A `DataProgress` that records how each epoch's order was drawn, and can cut the rest of that order anew."""
+class RegroupingRestorer(PositionRestorer):
+    """A `PositionRestorer` that records how each epoch's order was drawn, and can cut the rest of that order anew."""
 
     def __init__(self, dataloader: Any, args: TrainingArguments, *others: Any, **options: Any) -> None:
         super().__init__(dataloader, args, *others, **options)
-        feed = getattr(self._tracker, "feed", None)
-        self._batches: Any = None if feed is None else _plain_batches(dataloader, args)
+        self._batches: Any = None
         self._draw: dict[str, Any] = {}
         self._place: RowPosition | None = None
         # The rows that are left out ahead of the skipped steps, in a run that has been regrouped.
         self._offset: int | None = None
-        if feed is not None and self._batches is not None:
-            feed.keys.open = self._open
+        if isinstance(self._tracker, SeededLoader) and (batches := _plain_batches(dataloader, args)) is not None:
+            self._batches, self._tracker.keys.open = batches, self._open
 
     def _load(self, checkpoint: str, state: TrainerState) -> tuple[Position, str | None]:
         own = super()._load(checkpoint, state)
@@ -132,7 +132,7 @@ class RegroupingRestorer(DataProgress):
         if first is None or not (place := RowPosition(first, self.position.settings)).is_regrouped:
             return own
         self._place, self._offset = place, place.steps_and_offset[1]
-        return (first, None) if first.changes(place.now) else own
+        return (first, None) if first.changed_settings(place.now) else own
 
     def _estimate(
         self, saved: Position, state: TrainerState, counted: Position, problem: str | None, changes: dict[str, str]
@@ -140,11 +140,11 @@ class RegroupingRestorer(DataProgress):
         if (place := self._place) is None:
             return super()._estimate(saved, state, counted, problem, changes)
         saved, steps = place.saved, place.steps_and_offset[0]
-        found = replace(saved, batches=steps * place.now[ACCUMULATION], loader=self._tracker.order_of(saved.loader))
+        found = replace(saved, batches=steps * place.now["accumulation"], loader=self._tracker.order_of(saved.loader))
         if not place.steps_left(len(self._batches.sampler)):
             self._say(f"Since the checkpoint was saved, {'; '.join(changes.values())}. Its epoch is over.")
             found.status = "closed" if saved.status == "closed" else "drained"
-            found.batches = max(found.batches, place.now[ACCUMULATION])
+            found.batches = max(found.batches, place.now["accumulation"])
         return found, None
 
     def begin_epoch(self, epoch: int) -> Any:
@@ -192,7 +192,7 @@ class RegroupingRestorer(DataProgress):
             is_same = draw["first"] == list(map(repr, start[: len(draw["first"])]))
         else:
             is_same = type(sampler) in (SeedableRandomSampler, SequentialSampler)
-        if changes := "; ".join(place.saved.changes(place.now).values()):
+        if changes := "; ".join(place.saved.changed_settings(place.now).values()):
             where = f"after the {place.rows:,} rows of epoch {place.saved.epoch + 1} that were trained on"
             doubt = "at about its old place, but in another order, so rows of this epoch may be repeated or missed"
             self._say(f"Since the checkpoint was saved, {changes}. Training continues {where if is_same else doubt}.")

@@ -7,10 +7,13 @@ from itertools import count, islice
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, MapDataPipe
 
 from ...utils import logging
+from ..adapters.accelerate_wrappers import is_dispatched, rewrapped
 from ..adapters.generator_search import find_generators, follows_seed_convention, is_library_code
+from .loader_tracker import LoaderTracker, unprepared
+from .position import Position
 from .randomness import (
     Noise,
     Origin,
@@ -65,24 +68,27 @@ class _Keys:
                 item = next(numbered, None)
 
 
-class SeededLoader:
+class SeededLoader(LoaderTracker):
     """
     Yields the batches that `loader` would, seeded from their place in the run, and can start in the middle.
 
     Args:
         loader (`torch.utils.data.DataLoader`):
-            The loader to stand in for, over a map-style dataset. It is not changed.
+            The loader to stand in for, over a map-style dataset and prepared by accelerate or not. It is not changed.
         seed (`int`):
             The run's seed.
         rank (`int`):
             This process's share of the data. Processes that must see the same batches have the same one.
     """
 
-    def __init__(self, loader: DataLoader, seed: int, rank: int) -> None:
-        self._loader, self._seed = loader, seed
-        self._noises = {"rows": Noise(self._rows(), seed), "collator": Noise(loader.collate_fn, seed)}
-        self.keys = _Keys(loader.sampler if loader.batch_sampler is None else loader.batch_sampler)
-        self._batches: Any = IndexedBatches(loader, self._noises["rows"], self._noises["collator"], rank)
+    def __init__(self, loader: Any, seed: int, rank: int) -> None:
+        super().__init__(loader)
+        self._plain, self._seed = (plain := unprepared(loader)), seed
+        self.loader = self if plain is loader else rewrapped(loader, self)
+        self.problem, self._saves_itself = None, False
+        self._noises = {"rows": Noise(self._rows(), seed), "collator": Noise(plain.collate_fn, seed)}
+        self.keys = _Keys(plain.sampler if plain.batch_sampler is None else plain.batch_sampler)
+        self._batches: Any = IndexedBatches(plain, self._noises["rows"], self._noises["collator"], rank)
         self._inner: DataLoader | None = None
         # Until the first batch is asked for, callbacks can still seed the generators.
         self._fresh: Origin | None = Origin()
@@ -90,47 +96,56 @@ class SeededLoader:
         self._worker_seeds: bytes | None = None
         self.begin(0)
 
+    @classmethod
+    def track(cls, loader: Any, seed: int, **options: Any) -> LoaderTracker:
+        """A stand-in for `loader` if its workings are known, and otherwise a tracker that leaves it as it is."""
+        plain = unprepared(loader)
+        is_known = type(plain) is DataLoader and not isinstance(plain.dataset, IterDataPipe | MapDataPipe)
+        if is_known and cls._can_follow(loader):
+            return cls(loader, seed, **options)
+        tracker, name = LoaderTracker(loader), type(loader).__name__
+        tracker.caveat = f"Trainer cannot seed a `{name}`, so its random order and noise may differ after resuming."
+        return tracker
+
+    @staticmethod
+    def _can_follow(loader: Any) -> bool:
+        return not is_dispatched(loader) and not isinstance(loader.dataset, IterableDataset)
+
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or name == "_loader":
+        if name.startswith("__") or name == "_plain":
             raise AttributeError(name)
-        return getattr(self._loader, name)
+        return getattr(self._plain, name)
 
     def __len__(self) -> int:
-        return len(self._loader)
+        return len(self._plain)
 
     def _rows(self) -> Any:
-        return self._loader.dataset
-
-    def settings(self, is_dispatched: bool) -> dict[str, Any]:
-        """What a saved position depends on. These batches are the same whoever makes them."""
-        return {}
+        return self._plain.dataset
 
     def begin(self, epoch: int) -> None:
-        """Prepares for the first batch of `epoch`."""
+        self.loader.end_of_dataloader = False
         self._epoch, self._skip = epoch, 0
         self._pending: deque[LoadedBatch] = deque()
         self._epoch_start: dict[str, Any] | None = None
         self._expected: tuple[int, str] | None = None
 
     def commit(self, batches: int) -> None:
-        """Notes that the next `batches` batches have been trained on."""
         for _ in range(min(batches, len(self._pending))):
             self._pending.popleft()
 
     def _order_generators(self) -> dict[str, Any]:
-        found = find_generators([self.keys.sampler, self._loader.generator], skip=[self._loader.dataset])
+        found = find_generators([self.keys.sampler, self._plain.generator], skip=[self._plain.dataset])
         return {path: each for path, each in found.items() if not follows_seed_convention(each)}
 
     def _order_states(self) -> dict[str, Any]:
         return {path: get_state(generator) for path, generator in self._order_generators().items()}
 
-    def _restore_order(self, states: dict[str, Any]) -> None:
+    def _set_order_states(self, states: dict[str, Any]) -> None:
         for path, generator in self._order_generators().items():
             if path in states:
                 set_state(generator, states[path])
 
-    def position(self) -> dict[str, Any]:
-        """The position after the last batch committed, in JSON's types."""
+    def state(self) -> dict[str, Any]:
         return encode(
             {
                 "epoch_start": self._epoch_start,
@@ -143,17 +158,18 @@ class SeededLoader:
             }
         )
 
-    def restore_generators(self, state: dict[str, Any]) -> None:
-        """Restores what does not depend on the position."""
+    def restore_run(self, state: dict[str, Any]) -> None:
+        if "generators" not in state:
+            return
         for name, (initial, current) in state["generators"].items():
             self._noises[name].start_from(initial)
             self._noises[name].restore(current)
-            self._noises[name].drawn = set(state.get("drawn", {}).get(name, ()))
-        if (origin := state.get("origin", {})) is not None:
+            self._noises[name].drawn = set(state["drawn"][name])
+        if (origin := state["origin"]) is not None:
             self._fresh = None
             for noise in self._noises.values():
                 noise.origin = Origin(**origin)
-        self._restore_order(state["order"])
+        self._set_order_states(state["order"])
         self._worker_seeds = state["worker_seeds"]
 
     def start_afresh(self, step: int, epoch: int) -> None:
@@ -163,9 +179,9 @@ class SeededLoader:
     def find_shifts(self) -> dict[str, int]:
         """A hash of each source of a plain loader's noise that is not as the seed alone would have it."""
         shifts = moved_globals(self._seed)
-        if self._loader.num_workers:
+        if self._plain.num_workers:
             # Workers seed all their global generators from one of torch's.
-            own = self._loader.generator
+            own = self._plain.generator
             shift = shifts.get("torch") if own is None else derive_seed(get_state(own))
             shifts = {} if shift is None else {"workers": shift}
         states = [state for noise in self._noises.values() for state in noise.collator_states()]
@@ -190,27 +206,24 @@ class SeededLoader:
             noise.start_from(noise.states())
         self._fresh = None
 
-    def restore_epoch(self, state: dict[str, Any], next_batch: int | None) -> None:
-        """Brings back the epoch's order. `next_batch` says which batch from here on must match the one saved."""
-        self._epoch_start = state["epoch_start"]
-        if next_batch is not None and state["next_batch"] and getattr(self._loader, "in_order", True):
-            self._expected = next_batch, state["next_batch"]
+    def restore_order(self, state: dict[str, Any]) -> None:
+        self._epoch_start = state.get("epoch_start", self._epoch_start)
 
-    def skip(self, batches: int) -> None:
-        """Makes a map-style dataset start after `batches` batches, without fetching them."""
+    def order_of(self, state: dict[str, Any]) -> dict[str, Any]:
+        return {"epoch_start": state["epoch_start"]} if "epoch_start" in state else {}
+
+    def seek(self, saved: Position, is_usable: bool) -> bool:
+        is_found = self._start_after(saved.batches, saved.loader if is_usable else {})
+        self.restore_order(saved.loader)
+        if saved.loader.get("next_batch") and self._plain.in_order:
+            # Which batch from here on must match the one that was next.
+            self._expected = 0 if is_found else saved.batches, saved.loader["next_batch"]
+        return is_found
+
+    def _start_after(self, batches: int, state: dict[str, Any]) -> bool:
+        """Returns whether that needs no replay. A map-style dataset leaves the batches out without fetching them."""
         self._skip = batches
-
-    def seek(self, batches: int, state: dict[str, Any]) -> bool:
-        """Starts after `batches` batches, where `state` was saved. Returns whether that needs no replay."""
-        self.skip(batches)
         return True
-
-    def restore_finished(self, state: dict[str, Any]) -> None:
-        """Restores what an epoch that is over leaves for the next. A map-style dataset leaves nothing."""
-
-    def regrouped(self, state: dict[str, Any]) -> dict[str, Any]:
-        """`state` for use with batches of another size, if it counts rows. This one counts batches."""
-        return {}
 
     def close(self) -> None:
         self._inner = None
@@ -218,11 +231,11 @@ class SeededLoader:
             noise.move_on()
 
     def _make_inner(self) -> DataLoader:
-        options = {name: getattr(self._loader, name) for name in _LOADER_OPTIONS if hasattr(self._loader, name)}
-        if self._loader.persistent_workers:
+        options = {name: getattr(self._plain, name) for name in _LOADER_OPTIONS if hasattr(self._plain, name)}
+        if self._plain.persistent_workers:
             # Only the first epoch draws a seed for the workers, and a later one must not shift the other draws.
             if self._epoch == 0 or self._worker_seeds is None:
-                self._worker_seeds = get_state(self._loader.generator or torch.default_generator)
+                self._worker_seeds = get_state(self._plain.generator or torch.default_generator)
             if self._epoch > 0:
                 options["generator"] = torch.Generator()
                 set_state(options["generator"], self._worker_seeds)
@@ -236,14 +249,14 @@ class SeededLoader:
             self._epoch_start = {"globals": get_global_states(), "order": self._order_states()}
         else:
             set_global_states(self._epoch_start["globals"])
-            self._restore_order(self._epoch_start["order"])
+            self._set_order_states(self._epoch_start["order"])
         if self._fresh is not None:
             self._take_generators(self._fresh)
-        self._batches.collate = self._loader.collate_fn
+        self._batches.collate = self._plain.collate_fn
         return self._unpack(self._start())
 
     def _start(self) -> Iterator[LoadedBatch]:
-        is_new = self._inner is None or not self._loader.persistent_workers
+        is_new = self._inner is None or not self._plain.persistent_workers
         if self._inner is None:
             self._inner = self._make_inner()
         self.keys.epoch, self.keys.skip = self._epoch, self._skip

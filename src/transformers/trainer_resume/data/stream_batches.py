@@ -12,12 +12,9 @@ from accelerate.data_loader import IterableDatasetShard
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from .randomness import Noise, preserved_globals
-from .seeded_batches import Batches, IndexedBatches, LoadedBatch
+from .seeded_batches import Batches, LoadedBatch
 from .serialization import Channel, Frozen, Unsaveable
 from .stream_reader import StreamReader
-
-
-__all__ = ["IndexedBatches", "LoadedBatch", "StreamBatches"]
 
 
 def _exit_if_orphaned(parent: int) -> None:
@@ -26,14 +23,14 @@ def _exit_if_orphaned(parent: int) -> None:
 
 
 class _Rows:
-    """A source's rows, as accelerate's `IterableDatasetShard` or a data loader would read them from the dataset."""
+    """A reader's rows, as accelerate's `IterableDatasetShard` or a data loader would read them from the dataset."""
 
-    def __init__(self, source: StreamReader, rows: Iterator[Any], group_size: int, head: Frozen | None) -> None:
-        self.source, self.rows, self.group_size, self.head = source, rows, group_size, head
+    def __init__(self, reader: StreamReader, rows: Iterator[Any], group_size: int, head: Frozen | None) -> None:
+        self.reader, self.rows, self.group_size, self.head = reader, rows, group_size, head
         self.ran_out = False
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.source.dataset, name)
+        return getattr(self.reader.dataset, name)
 
     def __iter__(self) -> Iterator[Any]:
         # The shard fills up its last group of rows from its first, so a resumed one must see that group too.
@@ -53,9 +50,9 @@ class _Rows:
 class StreamBatches(Batches, IterableDataset):
     """The batches of an iterable dataset, each with the state that the worker can continue from."""
 
-    def __init__(self, loader: DataLoader, source: StreamReader, collator: Noise, rank: int) -> None:
-        super().__init__(loader, source.noise, collator, rank)
-        self.source = source
+    def __init__(self, loader: DataLoader, reader: StreamReader, collator: Noise, rank: int) -> None:
+        super().__init__(loader, reader.noise, collator, rank)
+        self.reader = reader
         self.batch_size, self.drop_last = loader.batch_size or 1, loader.drop_last
         self.outlives_epoch = loader.num_workers == 0 or loader.persistent_workers
         self.epoch = torch.tensor(0).share_memory_() if loader.persistent_workers else torch.tensor(0)
@@ -66,7 +63,7 @@ class StreamBatches(Batches, IterableDataset):
         # A state can be larger than a pipe holds, so after a kill the worker would wait for ever to send it. A queue does
         # that waiting at priority -5.
         Finalize(None, _exit_if_orphaned, (os.getppid(),), exitpriority=-4)
-        with self.source.starting_worker(worker):
+        with self.reader.starting_worker(worker):
             super().init_worker(worker)
 
     def __iter__(self) -> Iterator[LoadedBatch | None]:
@@ -88,13 +85,13 @@ class StreamBatches(Batches, IterableDataset):
                 return
             state = None
         count = 0 if state is None else state["batches"]
-        with preserved_globals(), self.source.reading():
+        with preserved_globals(), self.reader.reading():
             self._move_to(epoch)
             rows, share = self._open(epoch, worker, state)
         channel = Channel()
         while not rows.ran_out:
             with preserved_globals():
-                with self.source.reading(), self.rows.seeded_collators(self.rank, epoch, worker, count):
+                with self.reader.reading(), self.rows.seeded_collators(self.rank, epoch, worker, count):
                     taken = list(islice(share, self.batch_size))
                 if not taken or (self.drop_last and len(taken) < self.batch_size):
                     return
@@ -105,29 +102,29 @@ class StreamBatches(Batches, IterableDataset):
             yield LoadedBatch(batch, worker, after, rows.ran_out)
 
     def _open(self, epoch: int, worker: int, state: dict[str, Any] | None) -> tuple[_Rows, Iterator[Any]]:
-        stream = self.source.open(epoch, worker, state and state["source"])
+        stream = self.reader.open(epoch, worker, state and state["source"])
         if not isinstance(self.dataset, IterableDatasetShard):
-            rows = _Rows(self.source, stream, 0, None)
+            rows = _Rows(self.reader, stream, 0, None)
             return rows, iter(rows)
         shard = copy(self.dataset)
         group_size = shard.batch_size * (1 if shard.split_batches else shard.num_processes)
         head = state["head"] if state else None
-        shard.dataset = rows = _Rows(self.source, stream, 0 if shard.drop_last else group_size, head)
+        shard.dataset = rows = _Rows(self.reader, stream, 0 if shard.drop_last else group_size, head)
         return rows, islice(shard, 0 if head is None else self.batch_size, None)
 
     def _snapshot(self, channel: Channel, epoch: int, batches: int, head: Frozen | None) -> Frozen | str:
         try:
             return channel.send(
-                Frozen({"epoch": epoch, "batches": batches, "head": head, "source": self.source.state()})
+                Frozen({"epoch": epoch, "batches": batches, "head": head, "source": self.reader.state()})
             )
         except Unsaveable as problem:
             return str(problem)
 
     def _finish_pass(self, worker: int, state: dict[str, Any] | None) -> None:
         """Reads the last few rows of a pass that is over, so that the dataset enters the next as it would have."""
-        if state is not None and self.outlives_epoch and self.source.remembers:
-            with preserved_globals(), self.source.reading():
+        if state is not None and self.outlives_epoch and self.reader.remembers:
+            with preserved_globals(), self.reader.reading():
                 self._move_to(state["epoch"])
-                rest: Iterable[Any] = self.source.open(state["epoch"], worker, state["source"])
+                rest: Iterable[Any] = self.reader.open(state["epoch"], worker, state["source"])
                 for _ in rest:
                     pass

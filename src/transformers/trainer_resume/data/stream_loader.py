@@ -5,12 +5,16 @@ from itertools import islice
 from typing import Any
 
 from accelerate.data_loader import IterableDatasetShard
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import IterableDataset
 
+from ..adapters.accelerate_wrappers import is_dispatched
+from .loader_tracker import unprepared
+from .position import Settings
 from .randomness import GLOBALS, Noise, Origin
+from .seeded_batches import LoadedBatch
 from .seeded_loader import SeededLoader
 from .serialization import Channel, Frozen, Unsaveable, encode
-from .stream_batches import LoadedBatch, StreamBatches
+from .stream_batches import StreamBatches
 from .stream_reader import StreamReader
 
 
@@ -18,30 +22,23 @@ OpenReader = Callable[[Any, Noise, int | None], StreamReader]
 
 
 class StreamLoader(SeededLoader):
-    """
-    Yields the batches that `loader` would, seeded from their place in the run, and can start in the middle.
+    """A `SeededLoader` that takes an iterable dataset too, and reads it by what `open_reader` makes of it."""
 
-    Args:
-        loader (`torch.utils.data.DataLoader`):
-            The loader to stand in for. It is not changed.
-        seed (`int`):
-            The run's seed.
-        rank (`int`):
-            This process's share of the data. Processes that must see the same batches have the same one.
-        open_reader (`Callable`, *optional*):
-            Makes the `StreamReader` of an iterable dataset.
-    """
-
-    def __init__(self, loader: DataLoader, seed: int, rank: int, open_reader: OpenReader = StreamReader) -> None:
+    def __init__(self, loader: Any, seed: int, rank: int, open_reader: OpenReader = StreamReader) -> None:
+        plain = unprepared(loader)
         self._open_reader = open_reader
-        self._is_shared = isinstance(loader.dataset, IterableDatasetShard)
+        self._is_shared = isinstance(plain.dataset, IterableDatasetShard)
         self._states: dict[int, tuple[Frozen | str | None, bool]] = {}
         self._ran_out = self._is_restored = False
-        self.source: StreamReader | None = None
+        self.reader: StreamReader | None = None
         super().__init__(loader, seed, rank)
-        if isinstance(loader.dataset, IterableDataset):
-            self.source = open_reader(self._rows(), self._noises["rows"], None if self._is_shared else rank)
-            self._batches = StreamBatches(loader, self.source, self._noises["collator"], rank)
+        if isinstance(plain.dataset, IterableDataset):
+            self.reader = open_reader(self._rows(), self._noises["rows"], None if self._is_shared else rank)
+            self._batches = StreamBatches(plain, self.reader, self._noises["collator"], rank)
+
+    @staticmethod
+    def _can_follow(loader: Any) -> bool:
+        return not is_dispatched(loader)
 
     def _rows(self) -> Any:
         return super()._rows().dataset if self._is_shared else super()._rows()
@@ -52,13 +49,13 @@ class StreamLoader(SeededLoader):
         # Processes that take turns at the same rows must draw alike, whatever their seeds.
         return [(origin.shifts or {}).get(name) for name in GLOBALS]
 
-    def settings(self, is_dispatched: bool) -> dict[str, Any]:
-        if self.source is None:
+    def settings(self) -> Settings:
+        if self.reader is None:
             return {}
         return {
-            "the number of workers": self._loader.num_workers,
-            "`dispatch_batches`": is_dispatched,
-            "the dataset": self.source.describe(),
+            "workers": self._plain.num_workers,
+            "is_dispatched": self.is_dispatched,
+            "dataset": self.reader.describe(),
         }
 
     def begin(self, epoch: int) -> None:
@@ -67,15 +64,15 @@ class StreamLoader(SeededLoader):
         self._turn, self._ran_out = 0, False
 
     def commit(self, batches: int) -> None:
-        if self.source is not None:
+        if self.reader is not None:
             for loaded in islice(self._pending, batches):
                 earlier = self._states.get(loaded.worker, (None, False))[0]
                 self._states[loaded.worker] = (loaded.state or earlier, loaded.is_last)
-                self._turn = (loaded.worker + 1) % max(1, self._loader.num_workers)
+                self._turn = (loaded.worker + 1) % max(1, self._plain.num_workers)
         super().commit(batches)
 
-    def position(self) -> dict[str, Any]:
-        state = {**super().position(), "ran_out": self._ran_out and not self._pending, "turn": self._turn}
+    def state(self) -> dict[str, Any]:
+        state = {**super().state(), "ran_out": self._ran_out and not self._pending, "turn": self._turn}
         problem = next((each for each, _ in self._states.values() if isinstance(each, str)), None)
         try:
             return {**state, "problem": problem, "workers": encode({} if problem else self._states)}
@@ -83,43 +80,38 @@ class StreamLoader(SeededLoader):
             return {**state, "problem": str(error), "workers": {}}
 
     def restore_workers(self, state: dict[str, Any]) -> None:
-        """Makes each worker of a stream continue from its saved state."""
-        self._states, self._turn, self._ran_out = dict(state["workers"]), state["turn"], state["ran_out"]
-        self._is_restored = True
-
-    def seek(self, batches: int, state: dict[str, Any]) -> bool:
-        if self.source is None:
-            return super().seek(batches, state)
         if "workers" in state:
-            self.restore_workers(state)
+            self._states, self._turn, self._ran_out = dict(state["workers"]), state["turn"], state["ran_out"]
+            self._is_restored = True
+
+    def _start_after(self, batches: int, state: dict[str, Any]) -> bool:
+        if self.reader is None:
+            return super()._start_after(batches, state)
+        self.restore_workers(state)
         return "workers" in state
-
-    def restore_finished(self, state: dict[str, Any]) -> None:
-        if "workers" in state:
-            self.restore_workers(state)
 
     def regrouped(self, state: dict[str, Any]) -> dict[str, Any]:
         return {**state, "next_batch": None} if state.get("workers") else {}
 
     def close(self) -> None:
         super().close()
-        if self.source is not None:
-            self.source.close()
+        if self.reader is not None:
+            self.reader.close()
 
     def _start(self) -> Iterator[LoadedBatch]:
-        if self.source is None:
+        if self.reader is None:
             return self._receive(super()._start())
         if self._is_restored:
             self._batches.saved = (dict(self._states), self._turn)
-        elif (old := self.source).is_outdated():
-            self.source = self._batches.source = self._open_reader(old.dataset, old.noise, old.rank)
+        elif (old := self.reader).is_outdated():
+            self.reader = self._batches.reader = self._open_reader(old.dataset, old.noise, old.rank)
         self._batches.epoch.fill_(self._epoch)
         batches = super()._start()
         self._batches.saved, self._is_restored = ({}, 0), False
         return self._receive(batches)
 
     def _receive(self, batches: Iterator[LoadedBatch | None]) -> Iterator[LoadedBatch]:
-        channels = [Channel() for _ in range(max(1, self._loader.num_workers))]
+        channels = [Channel() for _ in range(max(1, self._plain.num_workers))]
         for loaded in (each for each in batches if each is not None):
             if isinstance(loaded.state, Frozen):
                 channels[loaded.worker].receive(loaded.state)

@@ -51,7 +51,7 @@ class StreamReader:
         return type(self.dataset).__name__
 
     def is_outdated(self) -> bool:
-        """Whether the script has since moved the dataset in a way that this kind of source cannot follow."""
+        """Whether the script has since moved the dataset in a way that this kind of reader cannot follow."""
         return False
 
     @contextmanager

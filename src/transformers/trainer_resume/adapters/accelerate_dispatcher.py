@@ -1,6 +1,6 @@
-"""Puts a `StreamLoader` under any of accelerate's loaders, also one that reads in the first process and dispatches."""
+"""Follows accelerate's dispatcher, which reads in the first process for all and fills up the epoch's last batch."""
 
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
 from accelerate.utils import send_to_device
@@ -8,7 +8,8 @@ from accelerate.utils import send_to_device
 from ..data.position import Position
 from ..data.serialization import Unsaveable, encode
 from ..data.stream_loader import OpenReader, StreamLoader
-from .feed_tracker import FeedTracker, is_dispatched
+from ..data.stream_reader import StreamReader
+from .accelerate_wrappers import is_dispatched
 
 
 class Filler:
@@ -35,28 +36,32 @@ class Filler:
         return rows
 
 
-class TrackedLoader(FeedTracker):
+class DispatchingLoader(StreamLoader):
     """
-    A `FeedTracker` for every kind of dataset, which follows a dispatcher too.
+    A `StreamLoader` that can stand in for the loader inside a dispatcher too.
 
     Attributes:
+        fan_in (`int`): How many of its batches make one of the dispatcher's.
         filler (`Filler`, *optional*): For a dispatcher that fills up its last batch.
     """
 
-    feed: StreamLoader | None
-
-    def __init__(self, original: Any, seed: int, rank: int, open_reader: OpenReader) -> None:
-        super().__init__(original, seed, rank, partial(StreamLoader, open_reader=open_reader))
+    def __init__(self, loader: Any, seed: int, rank: int, open_reader: OpenReader = StreamReader) -> None:
+        self.fan_in = 1
         self.filler: Filler | None = None
-        if self.feed is not None and is_dispatched(original):
+        super().__init__(loader, seed, rank, open_reader)
+        if is_dispatched(loader):
             self.is_dispatched = True
-            if not original.split_batches and not getattr(original, "submesh_tp", None):
-                self.fan_in = original.state.num_processes
-            if not original._drop_last:
-                self.filler = self.loader.slice_fn = Filler(original)
+            if not loader.split_batches and not getattr(loader, "submesh_tp", None):
+                self.fan_in = loader.state.num_processes
+            if not loader._drop_last:
+                self.filler = self.loader.slice_fn = Filler(loader)
 
-    def _can_follow(self, original: Any) -> bool:
+    @staticmethod
+    def _can_follow(loader: Any) -> bool:
         return True
+
+    def commit(self, batches: int) -> None:
+        super().commit(batches * self.fan_in)
 
     def begin(self, epoch: int) -> None:
         super().begin(epoch)
@@ -75,4 +80,4 @@ class TrackedLoader(FeedTracker):
     def seek(self, saved: Position, is_usable: bool) -> bool:
         if self.filler is not None:
             self.filler.rows = saved.loader.get("filler")
-        return super().seek(saved, is_usable)
+        return super().seek(replace(saved, batches=saved.batches * self.fan_in), is_usable)
