@@ -74,7 +74,7 @@ def warnings_said():
     """What Trainer logs as a warning, but for changed settings, and what any library warns of keys."""
     said = []
     handler = Handler(WARNING)
-    handler.addFilter(lambda record: "trainer" in record.name and not record.name.endswith(".changes"))
+    handler.addFilter(lambda record: "trainer" in record.name and not record.name.endswith(".run_settings"))
     handler.emit = lambda record: said.append(record.getMessage())
     transformers.logging.add_handler(handler)
     try:
