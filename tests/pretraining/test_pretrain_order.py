@@ -23,7 +23,7 @@ from transformers.pretraining.data.lanes import LaneReader, LaneRows, LaneSource
 from transformers.pretraining.data.loader import StepLoader
 from transformers.pretraining.data.shards import FileShards, StreamShards
 from transformers.pretraining.data.shares import Bookmark, Shares
-from transformers.trainer_resume.serialization import decode, encode
+from transformers.trainer_resume.data.serialization import decode, encode
 
 
 def numbered(count, start=0):

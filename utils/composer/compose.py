@@ -3,24 +3,11 @@
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from .edits import KINDS, check_keys
+from .edits import KINDS, check_keys, drop_unused_imports
 from .errors import ComposeError
 from .nearest import nearest_file
 from .patches import PACKAGE, Patch
 from .source import Source
-
-
-# The import system hands out whatever a module leaves under its name.
-ALIAS = '''"""This module is now `{module}`."""
-
-import sys
-from importlib import import_module
-
-from {module} import *  # For type checkers.
-
-
-sys.modules[__name__] = import_module("{module}")
-'''
 
 
 def compose(patches: Iterable[Patch], root: Path, upstream: Path) -> dict[str, str | Path]:
@@ -46,11 +33,7 @@ def compose_in_steps(patches: Iterable[Patch], root: Path, upstream: Path) -> It
             added[module] = root / PACKAGE / module
             if not (root / PACKAGE / module).is_file():
                 raise ComposeError(f"{patch.path} lists {PACKAGE}{module}, which does not exist.")
-        for old, new in patch.moved.items():
-            module = f"{old.replace('.', '/')}.py"
-            if (upstream / module).exists() or (root / PACKAGE / module).exists():
-                raise ComposeError(f"{patch.path} says that {old} has moved, but {module} exists.")
-            added[module] = ALIAS.format(module=f"transformers.{new}")
+        earlier_imports = {file: list(source.added_imports) for file, source in edited.items()}
         for number, edit in enumerate(patch.edit, 1):
             file = edit.get("file", "__init__.py")
             try:
@@ -63,4 +46,6 @@ def compose_in_steps(patches: Iterable[Patch], root: Path, upstream: Path) -> It
             except (ComposeError, FileNotFoundError) as error:
                 kind = type(error) if isinstance(error, ComposeError) else ComposeError
                 raise kind(f"{patch.path}, edit {number} ({file}): {error}") from None
+        for file in earlier_imports.keys() & {edit["file"] for edit in patch.edit if edit["kind"] == "replace"}:
+            drop_unused_imports(edited[file], earlier_imports[file])
         yield {**{file: source.text for file, source in edited.items()}, **added}

@@ -21,7 +21,7 @@ from ...data.corpus.sources import Source, Split
 from ...data.corpus.tokenizing import DocumentEncoder
 from ...data.corpus.transforms import Transform, transform_documents
 from ...data.denoising.seeded_collator import SeededCollatorMixin
-from ...trainer_resume.randomness import derive_seed, preserved_globals, seed_globals
+from ...trainer_resume.data.randomness import derive_seed, preserved_globals, seed_globals
 from ..objectives.base import Objective, make_batch
 from .run_corpus import TransformingPacker
 

@@ -22,7 +22,7 @@ from .names import (
     relative_path,
 )
 from .record import RunRecord
-from .run_folder import RunFolder, find_damaged_result, is_torn, saves_in
+from .run_folder import RunFolder, find_damaged_result, saves_in
 from .start import Start, saved_step, start_anew
 
 
@@ -79,7 +79,7 @@ def _obstacle(folder: Path, record: RunRecord | None, trains: bool) -> str | Non
     names = sorted(path.name for path in folder.glob("*") if is_output_file(path.name))
     # A run that was cut off before its first checkpoint has nothing to lose.
     begun = [name for name, files in record.checkpoints.items() if files is None] if record else []
-    saves = [path for path in checkpoints_in(folder) if not (path.name in begun and is_torn(path))]
+    saves = any(path.name not in begun for path in checkpoints_in(folder)) or saves_in(folder)
     if not trains:
         # A score takes the place of the last one, and can stand beside a model that is no run's.
         names = [name for name in names if name in RESULT_NAMES and not (record and name in record.files)]

@@ -18,8 +18,8 @@ from typing import Any
 
 from ...models.byt5.tokenization_byt5 import ByT5Tokenizer
 from ...tokenization_utils_base import PreTrainedTokenizerBase
-from ...trainer_resume.checksums import CHECKSUMS_NAME
-from ...trainer_resume.recorder import data_seed
+from ...trainer_resume.data.position_recorder import data_seed
+from ...trainer_resume.saving.checksums import CHECKSUMS_NAME
 from ...training_args import TrainingArguments
 from ..settings.defaults import DEFAULT_OUTPUT_DIR, with_defaults
 from ..settings.digests import digest, ends_digest

@@ -17,7 +17,7 @@ from pathlib import Path
 
 from filelock import BaseFileLock
 
-from ...trainer_resume.whole_checkpoints import examine
+from ...trainer_resume.whole_checkpoints import find_flaw
 from ...utils.durable_files import checksum, sync
 from ..console import say, warn
 from .lock import LOCK_NAMES, acquire_lock
@@ -115,7 +115,8 @@ class RunFolder:
         own = [name for name in record.files if self._is_own(name, record)]
         later = [path.name for path, saved_at in checkpoints_in(self.path).items() if replaces or saved_at > step]
         written = [name for name in later if self._is_own_checkpoint(name, record)]
-        deleted = [name for name in written if record.checkpoints[name] is None and is_torn(self.path / name)]
+        saves = saves_in(self.path)
+        deleted = [name for name in written if record.checkpoints[name] is None and self.path / name not in saves]
         kept = own if earlier and earlier.stage != "training" else []
         if replaces and earlier and earlier.stage == "finished":
             deleted = [*written, *(name for name in own if name in (*RESULT_NAMES, *_DESCRIPTIONS, STATE_NAME))]
@@ -259,15 +260,10 @@ class RunFolder:
         return aside
 
 
-def is_torn(checkpoint: Path) -> bool:
-    """Whether the save never got as far as its last file, so that there is nothing in it to lose."""
-    state = checkpoint / STATE_NAME
-    return checkpoint.is_dir() and not (state.is_file() and state.stat().st_size)
-
-
 def saves_in(folder: Path) -> list[Path]:
-    """The checkpoints whose saves were finished, oldest first. They may have been damaged since."""
-    return [path for path in checkpoints_in(folder) if not is_torn(path)]
+    """The checkpoints that have something to lose, oldest first: their saves got to the end. They may be damaged."""
+    flaws = {path: path.is_dir() and find_flaw(path) for path in checkpoints_in(folder)}
+    return [path for path, flaw in flaws.items() if not (flaw and flaw.kind == "unsaved")]
 
 
 def find_damaged_result(folder: Path, record: RunRecord) -> str | None:
@@ -279,7 +275,7 @@ def find_damaged_result(folder: Path, record: RunRecord) -> str | None:
             return f"{name} is missing"
         if name not in free and expected and checksum(folder / name) != expected:
             return f"{name} is not as the run saved it"
-    return examine(folder) if None in record.files.values() else None
+    return flaw.reason if None in record.files.values() and (flaw := find_flaw(folder)) else None
 
 
 def require_sound_weights(folder: Path, record: RunRecord) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from concurrent.futures import Future
 from pathlib import Path
 
-from ...trainer_resume.checksums import CHECKSUMS_NAME
+from ...trainer_resume.saving.checksums import CHECKSUMS_NAME
 from ...trainer_utils import HubStrategy
 from ...training_args import TrainingArguments
 from ...utils import hf_api

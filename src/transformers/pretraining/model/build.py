@@ -17,7 +17,7 @@ from ...generation import GenerationConfig
 from ...modeling_utils import PreTrainedModel
 from ...models.auto.configuration_auto import CONFIG_MAPPING, AutoConfig
 from ...tokenization_utils_base import PreTrainedTokenizerBase
-from ...trainer_resume.layouts import SHARDED_MODEL_NAME, load_by_name
+from ...trainer_weights.fsdp_layouts import SHARDED_MODEL_NAME, load_by_name
 from ...utils import GENERATION_CONFIG_NAME
 from ..console import say, warn
 from ..families import FAMILIES, family_of, family_of_config

@@ -16,10 +16,10 @@ from torch import nn
 from ...data.tokenizer_fit import token_byte_lengths
 from ...trainer import DEFAULT_PROGRESS_CALLBACK
 from ...trainer_callback import PrinterCallback, TrainerCallback
-from ...trainer_resume.changes import Changes, Differences
-from ...trainer_resume.recorder import data_seed
-from ...trainer_resume.regrouping import rest_of_run
-from ...trainer_resume.tracker import unprepared
+from ...trainer_resume.data.loader_tracker import unprepared
+from ...trainer_resume.data.position_recorder import data_seed
+from ...trainer_resume.data.regrouping import rest_of_run
+from ...trainer_resume.state.run_settings import Differences, SettingChanges
 from ...trainer_utils import PREFIX_CHECKPOINT_DIR, HubStrategy, TrainOutput
 from ...training_args import TrainingArguments
 from ...utils.hub import PushInProgress
@@ -50,7 +50,7 @@ _TRAINING_STATE = re.compile(r"data_state|rng_state|optimizer|pytorch_model_fsdp
 _NO_BATCH = "The training text does not fill one batch. Add text, or use shorter or fewer rows."
 
 
-class _FlagChanges(Changes):
+class _FlagChanges(SettingChanges):
     """A run that has a record has named its changed flags before it trains. What follows from them is left to say."""
 
     are_flags_named = False
@@ -167,13 +167,13 @@ class PretrainingTrainer(DenoisingTrainer):
             epochs, max_steps = rest_of_run(args, *place, epochs, per_epoch, max_steps)
         return epochs, per_epoch, *others, max_steps
 
-    def _new_data_progress(self, dataloader: Any) -> Any:
+    def _new_data_position(self, dataloader: Any) -> Any:
         if self._position is not None:
             return self._position
-        progress = super()._new_data_progress(dataloader)
+        position = super()._new_data_position(dataloader)
         # A run's noise follows from its flags alone.
-        progress.follows_generators = False
-        return progress
+        position.follows_generators = False
+        return position
 
     # The steps
 
@@ -184,8 +184,8 @@ class PretrainingTrainer(DenoisingTrainer):
         try:
             output = super().train(*args, **kwargs)
         finally:
-            if self._data_progress is not None:
-                self._data_progress.close()
+            if self._data_position is not None:
+                self._data_position.close()
             self._bars.close()
             self.remove_callback(lines)
         if self.state.global_step == 0:
