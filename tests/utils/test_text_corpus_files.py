@@ -17,7 +17,8 @@ from parameterized import parameterized
 from tests.utils.corpus_helper import CorpusTestCase, make_documents, texts_of
 from transformers.data.corpus.blocks import Block, plan_blocks
 from transformers.data.corpus.documents import MAX_DOCUMENT_CHARACTERS, cut_document
-from transformers.data.corpus.files import CorpusFile, find_files
+from transformers.data.corpus.files import find_files
+from transformers.data.corpus.reading import CorpusFile
 
 
 DOCUMENTS = ["Café, naïve; and so on.", '"Quoted," she said.', "NA", "1984", "A\u2028B | 中文 🙂", "null"]
@@ -59,7 +60,6 @@ SAME_TEXT = {
     "blank_lines.txt": "\n" + LINES.replace("\n", " \n\t\n\n "),
     "utf16.txt": LINES.encode("utf-16"),
     "utf16_be.txt": ("\ufeff" + LINES).encode("utf-16-be"),
-    "utf32.txt": LINES.encode("utf-32"),
     "a.txt.gz": gzip.compress(LINES.encode()),
     "a.txt.bz2": bz2.compress(LINES.encode("utf-16")),
     "a.txt.xz": lzma.compress(LINES.encode()),
@@ -112,6 +112,9 @@ MANY_JSON = [json.dumps({"text": text}) for text in MANY]
 UNREADABLE = {
     "cp1252.txt": ("\n".join(MANY).encode() + b"\ncaf\xe9\n", "line 401: .*'caf'.*--encoding cp1252"),
     "utf16_no_bom.txt": (LINES.encode("utf-16-le"), "--encoding utf-16-le"),
+    "ascii_utf16_no_bom.txt": ("One\nTwo\n".encode("utf-16-be"), "--encoding utf-16-le or utf-16-be"),
+    "utf32.txt": (("\ufeff" + LINES).encode("utf-32-le"), "UTF-32, save it as UTF-8"),
+    "utf32_be.txt": (("\ufeff" + LINES).encode("utf-32-be"), "UTF-32, save it as UTF-8"),
     "utf16_cut_short.txt": (LINES.encode("utf-16")[:-1], "line 6: .*not valid utf-16"),
     "broken.jsonl": ([*MANY_JSON, '{"text": "cut', *MANY_JSON], "line 401: invalid JSON.*Repair or remove"),
     "broken_first.jsonl": (['{"text": cut}', *MANY_JSON], "line 1: invalid JSON.*Repair or remove"),
@@ -212,6 +215,9 @@ class CorpusFilesTest(CorpusTestCase):
         self.write("a.txt", "“café”".encode("cp1252"))
         self.write("b.txt", "naïve".encode("utf-16"))
         self.assertEqual(self.read(self.folder, encoding="cp1252"), ["“café”", "naïve"])
+
+    def test_named_encoding_is_pythons_and_not_the_webs(self):
+        self.assertEqual(self.read(self.write("a.txt", b"a\x93b"), encoding="latin-1"), ["a\x93b"])
 
     def test_named_column(self):
         self.write("a.csv", "Export\ntext;Body\na;b\n")

@@ -47,14 +47,14 @@ class TokenizerFit:
             The share of tokens that are unknown because the tokenizer lacks their characters.
         literal_unknown_share (`float`):
             The share of tokens that are unknown because the text itself says `<unk>`.
+        characters (`int`):
+            Characters in the sample.
+        lost_share (`float`):
+            The share of characters, other than whitespace, that decoding does not give back.
+        lost_layout_share (`float`):
+            The same for line breaks, tabs, indentation and runs of spaces.
         warnings (`list[str]`, *optional*, defaults to `<factory>`):
             What does not fit, and what to do about it.
-        characters (`int`, *optional*, defaults to 0):
-            Characters in the sample.
-        lost_share (`float`, *optional*, defaults to 0.0):
-            The share of characters, other than whitespace, that decoding does not give back.
-        lost_layout_share (`float`, *optional*, defaults to 0.0):
-            The same for line breaks, tabs, indentation and runs of spaces.
     """
 
     words: int
@@ -62,10 +62,10 @@ class TokenizerFit:
     bytes_per_token: float
     unknown_share: float
     literal_unknown_share: float
+    characters: int
+    lost_share: float
+    lost_layout_share: float
     warnings: list[str] = field(default_factory=list)
-    characters: int = 0
-    lost_share: float = 0.0
-    lost_layout_share: float = 0.0
 
     def summary(self, name: str = "") -> str:
         """One line, which counts words only if spaces set them apart. `name` says whose text it is."""
@@ -123,11 +123,8 @@ def measure_tokenizer_fit(
     if tokenizer.unk_token_id not in (None, tokenizer.eos_token_id):
         unknown = int((ids == tokenizer.unk_token_id).sum())
         literal = min(text.count(str(tokenizer.unk_token)), unknown)
-    fit = TokenizerFit(
-        words, tokens / words, len(text.encode()) / tokens, (unknown - literal) / tokens, literal / tokens
-    )
-    fit.characters = len(text)
-    fit.lost_share, fit.lost_layout_share = _round_trip_losses(tokenizer, sample, ids)
+    rates = (tokens / words, len(text.encode()) / tokens, (unknown - literal) / tokens, literal / tokens)
+    fit = TokenizerFit(words, *rates, len(text), *_round_trip_losses(tokenizer, sample, ids))
 
     if fit.unknown_share > _MAX_UNKNOWN_SHARE:
         fit.warnings.append(

@@ -13,12 +13,13 @@ import numpy as np
 from ..data.bart_tokenizer_training import train_bart_tokenizer
 from ..data.corpus.arguments import DEFAULT_SHUFFLE_BUFFER_SIZE
 from ..data.corpus.hold_out import HoldOut
+from ..data.corpus.loading import load_text_corpus
 from ..data.corpus.mixing import SourceShare, sample_corpus
 from ..data.corpus.packing import CorpusPacker, PackedCorpus
 from ..data.corpus.rows import probe_stream
 from ..data.corpus.sampling import sample_documents
 from ..data.corpus.sources import Source, Split, is_stream
-from ..data.corpus.splits import TextCorpus, load_text_corpus
+from ..data.corpus.text_corpus import TextCorpus
 from ..data.corpus.tokenizing import DocumentEncoder
 from ..data.corpus.transforms import Transform, transform_documents, transform_split
 from ..data.t5_tokenizer_training import CHARACTERS_PER_ID, MAX_CHARACTERS, train_t5_tokenizer

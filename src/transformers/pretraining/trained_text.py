@@ -16,9 +16,10 @@ import numpy as np
 from ..data.corpus.arguments import CorpusArguments
 from ..data.corpus.document_set import DocumentSet
 from ..data.corpus.files import find_files
+from ..data.corpus.loading import load_text_corpus
 from ..data.corpus.overlap import SCORED_STREAM_CHARACTERS, documents_of
 from ..data.corpus.sources import Split, is_empty, is_stream
-from ..data.corpus.splits import TextCorpus, load_text_corpus
+from ..data.corpus.text_corpus import TextCorpus
 from .flags import declared_defaults, part_of
 from .outputs import WORK_NAME
 from .own_code import digest

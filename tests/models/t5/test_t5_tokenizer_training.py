@@ -6,7 +6,7 @@ from parameterized import parameterized
 
 from tests.utils.corpus_helper import CorpusTestCase, make_documents
 from transformers import AutoTokenizer, MT5Config, T5Config, T5Tokenizer, UMT5Config, train_t5_tokenizer
-from transformers.data.corpus.demo import demonstration_documents
+from transformers.data.corpus.demo import language_reference_documents
 from transformers.testing_utils import require_sentencepiece, require_tokenizers
 
 
@@ -48,7 +48,7 @@ def arbitrary_texts(count):
 class TrainT5TokenizerTest(CorpusTestCase):
     @classmethod
     def setUpClass(cls):
-        cls.texts = demonstration_documents()[:300] + ["of\tthe of\u00a0the of\nthe <extra_id_0> <unk> </s>"] * 20
+        cls.texts = language_reference_documents()[:300] + ["of\tthe of\u00a0the of\nthe <extra_id_0> <unk> </s>"] * 20
         cls.tokenizer = train_t5_tokenizer(cls.texts, vocab_size=600)
 
     def test_layout_is_that_of_t5(self):

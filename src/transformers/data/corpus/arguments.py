@@ -102,7 +102,7 @@ class CorpusArguments:
     # Whether a program passes the training text itself.
     has_dataset: InitVar[bool] = False
 
-    def __post_init__(self, has_dataset: bool = False) -> None:
+    def __post_init__(self, has_dataset: bool) -> None:
         self.train_file = _as_paths(self.train_file)
         self.validation_file = _as_paths(self.validation_file)
         self._check_values()

@@ -12,7 +12,7 @@ from .document_set import DocumentSet
 from .documents import MAX_DOCUMENT_CHARACTERS, MAX_FILE_DOCUMENT_CHARACTERS, cut_document, to_documents
 from .fields import SAMPLED_RECORDS, choose_field, choose_text_column, field_values
 from .json_reader import JsonLayout
-from .reading import CorpusFile, Reading, TextReader, open_text
+from .reading import CorpusFile, ReadState, TextReader, open_text
 
 
 EMPTY_RECORDS = "empty record(s)"
@@ -48,8 +48,8 @@ class Block:
             return f"field {column!r}"
         return "strings" if self.layout else "whole files" if self.file.kind == "whole" else "lines"
 
-    def documents(self, reading: Reading | None = None) -> Iterator[str]:
-        reading = reading or Reading()
+    def documents(self, reading: ReadState | None = None) -> Iterator[str]:
+        reading = reading or ReadState()
         for document in self._documents(reading):
             if why := next((why for documents, why in self.unwanted if document in documents), None):
                 reading.skipped[f"document(s) {why}"] += 1
@@ -58,7 +58,7 @@ class Block:
                 reading.skipped[NOT_TEXT] += document.count("\0") + document.count("\ufffd")
             yield document
 
-    def _documents(self, reading: Reading) -> Iterator[str]:
+    def _documents(self, reading: ReadState) -> Iterator[str]:
         if self.file.kind == "whole":
             yield from _whole_file(self.file, reading)
         elif self.layout is None and self.column is None:
@@ -70,7 +70,7 @@ class Block:
                     reading.skipped[EMPTY_RECORDS] += 1
                 yield from documents
 
-    def _cells(self, reading: Reading) -> Iterator[str | None]:
+    def _cells(self, reading: ReadState) -> Iterator[str | None]:
         import pyarrow.parquet as pq
 
         if self.layout is not None:
@@ -98,7 +98,7 @@ def root_column(columns: list[str], field: str) -> str:
     return field if field in columns else field.partition(".")[0]
 
 
-def is_string_type(arrow_type: Any) -> bool:
+def _is_string_type(arrow_type: Any) -> bool:
     import pyarrow as pa
 
     if pa.types.is_dictionary(arrow_type):
@@ -106,16 +106,12 @@ def is_string_type(arrow_type: Any) -> bool:
     return arrow_type in (pa.string(), pa.large_string(), pa.string_view())
 
 
-def choose_schema_column(schema: Any, requested: str | None, source: str) -> str:
-    textual = [field.name for field in schema if is_string_type(field.type)]
-    return choose_text_column(schema.names, textual, requested, source)
-
-
-def choose_table_field(schema: Any, rows: list[dict[str, Any]], requested: str | None, source: str) -> str:
+def choose_table_field(schema: Any, rows: list[dict[str, Any]], requested: str | None, where: str) -> str:
     """The schema decides, unless there may be text inside a column. Then the first `rows` do."""
     if rows and any(field.type.num_fields for field in schema):
-        return choose_field(rows, requested, source)
-    return choose_schema_column(schema, requested, source)
+        return choose_field(rows, requested, where)
+    textual = [field.name for field in schema if _is_string_type(field.type)]
+    return choose_text_column(schema.names, textual, requested, where)
 
 
 def choose_block_bytes(files: list[CorpusFile]) -> int:
@@ -200,7 +196,7 @@ def _line_documents(reader: TextReader) -> Iterator[str]:
             yield from cut_document(chain([line.lstrip("\ufeff")], rest_of_line()))
 
 
-def _whole_file(file: CorpusFile, reading: Reading) -> Iterator[str]:
+def _whole_file(file: CorpusFile, reading: ReadState) -> Iterator[str]:
     """The text with all its layout. A folder of code also holds files that are no text, and these are counted."""
     try:
         with open_text(file.with_encoding(file.encoding), reading=reading) as reader:

@@ -17,7 +17,7 @@ _DOCSTRING = re.compile(r':\n\s*r?"""(.*?)"""', re.DOTALL)
 _SENTENCES = re.compile(r"""[A-Z][A-Za-z0-9 .,;:'"()-]*\.""")
 
 
-def demonstration_documents() -> list[str]:
+def language_reference_documents() -> list[str]:
     """The prose paragraphs of `pydoc_data.topics`, each once: topics overlap, which would leak into validation."""
     from pydoc_data.topics import topics
 
@@ -38,7 +38,7 @@ def docstring_documents() -> tuple[str, ...]:
     """Those, and the paragraphs of plain sentences in the docstrings of Python and some packages. None is imported."""
     folders = [Path(sysconfig.get_path("stdlib"))]
     folders += [Path(spec.origin).parent for spec in map(find_spec, _PACKAGES) if spec and spec.origin]
-    paragraphs = demonstration_documents()
+    paragraphs = language_reference_documents()
     for folder in folders:
         for path in sorted(folder.rglob("*.py")):
             if _NOT_DOCUMENTED.isdisjoint(path.relative_to(folder).parts):

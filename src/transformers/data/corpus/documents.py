@@ -3,9 +3,6 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from .fields import choose_text_column as choose_text_column
-from .fields import find_column as find_column
-
 
 # Longer documents are cut, so that no later stage has to hold a whole book, or a whole file without line breaks.
 MAX_DOCUMENT_CHARACTERS = 2**16

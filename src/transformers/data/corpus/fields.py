@@ -19,22 +19,22 @@ def find_column(columns: Iterable[str], name: str) -> str | None:
     return matches[0] if len(matches) == 1 else None
 
 
-def choose_text_column(columns: Sequence[str], textual: Sequence[str], requested: str | None, source: str) -> str:
-    """Pick the column to read among `columns`, of which those in `textual` hold strings. `source` is for messages."""
+def choose_text_column(columns: Sequence[str], textual: Sequence[str], requested: str | None, where: str) -> str:
+    """Pick the column to read among `columns`, of which those in `textual` hold strings. Errors say `where` they are."""
     column = find_column(columns, requested or "text")
     if column is None and requested is None and len(textual) == 1:
         column = textual[0]
     if column is not None and column in textual:
         if list(columns).count(column) > 1:
-            raise ValueError(f"{source} has several columns named {column!r}. Rename all but one.")
+            raise ValueError(f"{where} has several columns named {column!r}. Rename all but one.")
         return column
 
     if column is not None:
-        problem = f"The column {column!r} of {source} does not hold strings."
+        problem = f"The column {column!r} of {where} does not hold strings."
     elif requested is not None:
-        problem = f"{source} has no column {requested!r}."
+        problem = f"{where} has no column {requested!r}."
     else:
-        problem = f"Cannot tell which column of {source} holds the text."
+        problem = f"Cannot tell which column of {where} holds the text."
     listing = ", ".join(repr(name[:60]) for name in columns[:50])
     raise ValueError(f"{problem} Its columns are: {listing}. Name the right one with --text_column_name.")
 
@@ -68,8 +68,8 @@ def _strings(record: dict[str, Any], depth: int = 0) -> Iterator[tuple[str, int]
                 yield from ((f"{name}.{path}", length) for path, length in _strings(item, depth + 1))
 
 
-def choose_field(records: Sequence[dict[str, Any]], requested: str | None, source: str) -> str:
-    """Pick the field to read, given the first `records` of `source`."""
+def choose_field(records: Sequence[dict[str, Any]], requested: str | None, where: str) -> str:
+    """Pick the field to read, given the first `records`. Errors say `where` they are."""
     lengths: Counter[str] = Counter()
     for record in records:
         for path, length in _strings(record):
@@ -78,7 +78,7 @@ def choose_field(records: Sequence[dict[str, Any]], requested: str | None, sourc
     if named := find_column(columns, requested or "text"):
         # A column that is null so far may still have text further down.
         is_null = all(record.get(named) is None or record[named] != record[named] for record in records)
-        return choose_text_column(columns, [*lengths, *([named] if is_null else [])], requested, source)
+        return choose_text_column(columns, [*lengths, *([named] if is_null else [])], requested, where)
 
     plain = [path for path in lengths if any(isinstance(record.get(path), str) for record in records)]
     inner = [path for path in lengths if find_column(path.split(".")[-1:], requested or "text")]
@@ -87,4 +87,4 @@ def choose_field(records: Sequence[dict[str, Any]], requested: str | None, sourc
     if len(inner) == 1 and (requested or is_wrapped or not plain):
         return inner[0]
     is_clear = len(plain) == 1 and not inner and lengths[plain[0]] == max(lengths.values())
-    return choose_text_column(columns, plain if is_clear else list(lengths), requested, source)
+    return choose_text_column(columns, plain if is_clear else list(lengths), requested, where)

@@ -10,11 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path, PurePath
 
 from .reading import FORMATS, CorpusFile
-from .reading import TextReader as TextReader
-from .reading import open_text as open_text
 
 
-Skip = Callable[[str], bool]
+PathFilter = Callable[[str], bool]
 
 _UNSUPPORTED = (".tar", ".tgz", ".7z", ".rar", ".pdf", ".doc", ".docx", ".rtf", ".xls", ".xlsx", ".ods")
 _NOT_DATA = re.compile(r"(readme|licen[cs]e|notice)(\.(md|txt))?|dataset_infos?\.json", re.IGNORECASE)
@@ -31,7 +29,11 @@ def is_saved_dataset(path: str) -> bool:
 
 
 def find_files(
-    patterns: list[str], split: str, skip: Skip | None = None, left_out: list[str] | None = None, whole: bool = False
+    patterns: list[str],
+    split: str,
+    skip: PathFilter | None = None,
+    left_out: list[str] | None = None,
+    whole: bool = False,
 ) -> list[CorpusFile]:
     """
     Expand paths, globs and folders, in a fixed order and without repeats. A saved `DatasetDict` gives its `split`.
@@ -50,7 +52,7 @@ def find_files(
         if not found:
             raise FileNotFoundError(f"{pattern} holds no data files. Known suffixes: {', '.join(FORMATS)}.")
         for file in found:
-            files.setdefault((os.path.realpath(file.path), file.member), file)
+            files.setdefault(file.identity, file)
     for file in files.values():
         if file.suffix in _UNSUPPORTED and not (whole and len(files) > 1):
             raise ValueError(
@@ -62,7 +64,7 @@ def find_files(
 @dataclass
 class _Finder:
     split: str
-    skip: Skip | None
+    skip: PathFilter | None
     left_out: list[str]
     whole: bool
 

@@ -28,10 +28,10 @@ class HoldOut:
     spared: tuple[int, ...] = ()
 
     @classmethod
-    def fitting(cls, sources: list[Split], percentage: float) -> "HoldOut":
+    def for_sources(cls, sources: list[Split], percentage: float) -> "HoldOut":
         """A rule that takes just its share of each small table's different documents, and leaves it one to train on."""
         small = [texts for texts in sources if not is_stream(texts) and 0 < len(texts) < _SMALL]
-        groups = [np.unique(np.concatenate([_hashes(part) for part in _parts(texts)])) for texts in small]
+        groups = [np.unique(np.concatenate([_hashes(part) for part in _batches(texts)])) for texts in small]
         if len(small) == len(sources) and all(len(hashes) == 1 for hashes in groups):
             groups = [np.unique(np.concatenate(groups))]
         added, spared = [], []
@@ -78,7 +78,7 @@ def rows_in_a_batch(texts: Any) -> int:
     return int(2**20 * len(texts.data) / max(texts.data.nbytes, 1)) + 1
 
 
-def _parts(texts: Any) -> Any:
+def _batches(texts: Any) -> Any:
     return texts.with_format("arrow").iter(rows_in_a_batch(texts))
 
 

@@ -10,7 +10,7 @@ from ...utils import is_datasets_available
 from .arguments import CorpusArguments
 from .sampling import sample_documents
 from .sources import Source
-from .splits import TextCorpus
+from .text_corpus import TextCorpus
 
 
 if is_datasets_available():

@@ -16,7 +16,7 @@ from .rows import (
     shuffle_stream,
 )
 from .sources import Source, Split, is_stream
-from .splits import TextCorpus
+from .text_corpus import TextCorpus
 from .tokenizing import DocumentEncoder
 
 

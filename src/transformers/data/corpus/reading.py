@@ -30,16 +30,10 @@ FORMATS = {
     ".arrow": "arrow",
 }
 _COMPRESSIONS = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd", ".lz4")
-# UTF-32 comes first, since its little-endian mark starts with UTF-16's.
-_BYTE_ORDER_MARKS = (
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-    ((codecs.BOM_UTF8,), "utf-8"),
-)
 
 
 @dataclass
-class Reading:
+class ReadState:
     """What has been `skipped` in reading something, by kind, and a function that says what share of it is read."""
 
     skipped: Counter[str] = field(default_factory=Counter)
@@ -66,6 +60,11 @@ class CorpusFile:
         return PurePath(re.sub(r"(?<=[^/])\.\d+$", "", (self.member or self.path).lower()))
 
     @property
+    def identity(self) -> tuple[str, str | None]:
+        """The same for all paths that lead to this file."""
+        return os.path.realpath(self.path), self.member
+
+    @property
     def is_compressed(self) -> bool:
         return self.member is not None or self.name.suffix in _COMPRESSIONS
 
@@ -79,7 +78,7 @@ class CorpusFile:
         return self.file_format or FORMATS.get(self.suffix, "text")
 
     @contextmanager
-    def open(self, reading: Reading | None = None) -> Iterator[IO[bytes]]:
+    def open(self, reading: ReadState | None = None) -> Iterator[IO[bytes]]:
         import pyarrow as pa
 
         zstd = import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
@@ -114,29 +113,34 @@ class CorpusFile:
         with zipfile.ZipFile(self.path) as archive:
             return archive.getinfo(self.member).compress_size
 
-    def with_encoding(self, fallback: str | None) -> "CorpusFile":
-        """This file with the encoding that its byte-order mark declares, or else `fallback`, or else UTF-8."""
+    def with_encoding(self, requested: str | None) -> "CorpusFile":
+        """This file with the encoding that its byte-order mark declares, or else the `requested` one, or else UTF-8."""
+        import webencodings
+
+        # Python's own codec, since the web means other ones by names such as latin-1.
+        codec = codecs.lookup(requested or "utf-8")
+        unmarked = webencodings.Encoding(codec.name, codec)
         with self.open() as stream:
-            head = stream.read(4096)
-        declared = [encoding for marks, encoding in _BYTE_ORDER_MARKS if head.startswith(marks)]
-        encoding = codecs.lookup(declared[0] if declared else fallback or "utf-8").name
-        if encoding in ("utf-16", "utf-32") and not declared:
-            raise ValueError(f"{self} has no byte-order mark. Pass --encoding {encoding}-le or {encoding}-be.")
-        # Scraped text has a stray NUL now and then. UTF-16 has one beside every space.
-        if head.decode(encoding, errors="ignore").count("\0") > len(head) / 100:
+            head, encoding = webencodings.decode(start := stream.read(4096), unmarked, errors="ignore")
+        if encoding is unmarked and codec.name in ("utf-16", "utf-32"):
+            raise ValueError(f"{self} needs a byte order. Pass --encoding {codec.name}-le or {codec.name}-be.")
+        # NUL is valid in every encoding, so nothing else would stop these files. Scraped text has only a stray one.
+        if head.count("\0") > len(start) / 100:
             raise ValueError(
-                f"{self} starts with many NUL bytes, so it is not {encoding} text. If it is UTF-16, pass --encoding "
-                "utf-16-le or utf-16-be. If it is compressed or Parquet, give it the matching suffix."
+                f"{self} starts with many NUL bytes, so it is not {encoding.name} text. If it is UTF-16, pass --encoding "
+                "utf-16-le or utf-16-be. If it is UTF-32, save it as UTF-8. If it is compressed or Parquet, give it the "
+                "matching suffix."
             )
-        return replace(self, encoding=encoding)
+        # Python's utf-16 reads the mark itself, and leaves it out of the text.
+        return replace(self, encoding="utf-16" if encoding.name in ("utf-16le", "utf-16be") else encoding.name)
 
 
 class TextReader:
     """Reads decoded text with `\\n` line ends, and keeps count of the lines so that errors can name their place."""
 
-    def __init__(self, file: CorpusFile, stream: IO[bytes], offset: int = 0, reading: Reading | None = None) -> None:
+    def __init__(self, file: CorpusFile, stream: IO[bytes], offset: int = 0, reading: ReadState | None = None) -> None:
         self.file, self.offset, self.lines_read = file, offset, 0
-        self.skipped = (reading or Reading()).skipped
+        self.skipped = (reading or ReadState()).skipped
         self._text = io.TextIOWrapper(stream, "utf-8-sig" if file.encoding == "utf-8" else file.encoding)
 
     def read(self, size: int) -> str:
@@ -204,7 +208,7 @@ def _next_line_start(stream: IO[bytes], offset: int, give_up_at: float = float("
 
 @contextmanager
 def open_text(
-    file: CorpusFile, span: tuple[int, int] | None = None, reading: Reading | None = None
+    file: CorpusFile, span: tuple[int, int] | None = None, reading: ReadState | None = None
 ) -> Iterator[TextReader]:
     """Open all of `file`, or just the lines whose first byte lies in the half-open range `span`."""
     with file.open(reading if span is None else None) as stream:

@@ -19,8 +19,8 @@ from ...utils import is_datasets_available, logging
 from .arguments import CorpusArguments
 from .blocks import Block, choose_block_bytes, plan_blocks
 from .documents import batch_documents, looks_like_code
-from .files import Skip, find_files
-from .reading import FORMATS, CorpusFile, Reading, open_text
+from .files import PathFilter, find_files
+from .reading import FORMATS, CorpusFile, ReadState, open_text
 
 
 if is_datasets_available():
@@ -63,7 +63,7 @@ class Source:
             return pc.sum(pc.binary_length(self.texts.data.column("text"))).as_py() or 0
         text = stored = 0.0
         for index in np.random.default_rng(0).permutation(len(self.blocks)):
-            reading, size, share = Reading(), 0, 1.0
+            reading, size, share = ReadState(), 0, 1.0
             for document in self.blocks[index].documents(reading):
                 size += len(document.encode())
                 if size > _MEASURED_BYTES and (share := min(reading.progress(), 1.0)) < 1:
@@ -123,7 +123,7 @@ def _source_names(values: list[str]) -> list[str]:
 
 
 def find_sources(
-    values: list[str], split: str, args: CorpusArguments, skip: Skip | None
+    values: list[str], split: str, args: CorpusArguments, skip: PathFilter | None
 ) -> dict[str, list[CorpusFile]]:
     """The files of each source, by its name. A file that several values take in belongs to the first."""
     is_pooled = len(values) > MAX_UNWEIGHTED_SOURCES and not args.is_mixture
@@ -146,13 +146,9 @@ def find_sources(
                 f"the data: {', '.join(left_out[:3])}{', ...' if left_out[3:] else ''}. To read them, name them "
                 "directly, or pass --file_format text. For a folder of code, pass --document file."
             )
-        sources[name] = [file for file in files if identify(file) not in seen]
-        seen.update(map(identify, files))
+        sources[name] = [file for file in files if file.identity not in seen]
+        seen.update(file.identity for file in files)
     return sources
-
-
-def identify(file: CorpusFile) -> tuple[str, str | None]:
-    return os.path.realpath(file.path), file.member
 
 
 def load_sources(files: dict[str, list[CorpusFile]], args: CorpusArguments, cache_dir: str | None) -> list[Source]:
@@ -191,7 +187,7 @@ def _warn_of_code_in_lines(name: str, blocks: list[Block]) -> None:
         )
 
 
-class Tally:
+class SkipCounter:
     """What a stream has skipped. It is said each time that it has doubled, and once every block has been read."""
 
     def __init__(self, name: str, blocks: int) -> None:
@@ -211,16 +207,16 @@ class Tally:
 
 def stream_of_blocks(name: str, blocks: list[Block]) -> "datasets.IterableDataset":
     # Each item of a list becomes a shard. There has to be one, so no blocks go as a tuple.
-    arguments = {"blocks": blocks or (), "tally": Tally(name, len(blocks))}
+    arguments = {"blocks": blocks or (), "skip_counter": SkipCounter(name, len(blocks))}
     return datasets.IterableDataset.from_generator(block_rows, gen_kwargs=arguments)
 
 
-def block_rows(blocks: list[Block], tally: Tally) -> Iterator[dict[str, str]]:
+def block_rows(blocks: list[Block], skip_counter: SkipCounter) -> Iterator[dict[str, str]]:
     for block in blocks:
-        reading = Reading()
+        reading = ReadState()
         for document in block.documents(reading):
             yield {"text": document}
-        tally.add(block, reading.skipped)
+        skip_counter.add(block, reading.skipped)
 
 
 def _table(
@@ -237,7 +233,7 @@ def _table(
 
 def _write_documents(blocks: list[Block], folder: Path) -> None:
     """The files only get their names once they are whole."""
-    schema, reading = text_features().arrow_schema, Reading()
+    schema, reading = text_features().arrow_schema, ReadState()
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         with pa.OSFile(f"{scratch}/documents.arrow", "wb") as sink, pa.ipc.new_stream(sink, schema) as writer:

@@ -11,7 +11,7 @@ from .sources import Source, Split, is_empty, is_stream, join_sources
 
 
 # A split's documents, and the sources that they are made of.
-Parts = tuple[Split, list[Source]]
+SplitWithSources = tuple[Split, list[Source]]
 
 
 @dataclass
@@ -41,7 +41,7 @@ class TextCorpus:
     test: "Split | None" = None
     name: str = "the corpus"
     args: CorpusArguments = field(default_factory=CorpusArguments, repr=False)
-    parts: dict[str, Parts] = field(default_factory=dict, repr=False)
+    parts: dict[str, SplitWithSources] = field(default_factory=dict, repr=False)
     held_out_percentage: float = 0
 
     def sources(self, split: str) -> list[Source]:

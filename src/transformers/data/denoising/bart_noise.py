@@ -4,8 +4,6 @@ import math
 
 import numpy as np
 
-from .sentences import CLOSERS, SPACE_MARKS, SPACED_STOPS, UNSPACED_STOPS, SentenceSplitter  # noqa: F401
-
 
 def _share_of(count: int, ratio: float) -> int:
     # Rounded first, because 0.07 * 100 is a little over 7 in floating point.

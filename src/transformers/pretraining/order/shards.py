@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from ...data.corpus.blocks import Block
 from ...data.corpus.documents import batch_documents
 from ...data.corpus.hold_out import HoldOut
-from ...data.corpus.sources import Tally, block_rows
+from ...data.corpus.sources import SkipCounter, block_rows
 from ...trainer_resume.adapters.datasets_source import DatasetsSource, open_source
 from ...trainer_resume.randomness import Noise, derive_seed
 
@@ -35,7 +35,7 @@ class FileShards:
     """The blocks of local files. Reading one up to a place costs too little to need a mark."""
 
     def __init__(self, name: str, blocks: list[Block], hold_out: HoldOut | None) -> None:
-        self.blocks, self.hold_out, self._tally = blocks, hold_out, Tally(name, len(blocks))
+        self.blocks, self.hold_out, self._tally = blocks, hold_out, SkipCounter(name, len(blocks))
         self.sizes = [block.size for block in blocks]
 
     def describe(self) -> str:

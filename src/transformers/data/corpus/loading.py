@@ -6,13 +6,13 @@ from typing import Any
 
 from ...utils import is_datasets_available, logging, requires_backends
 from .arguments import DEFAULT_VALIDATION_PERCENTAGE, CorpusArguments
-from .demo import demonstration_documents, docstring_documents
-from .files import Skip, is_saved_dataset, saved_splits
+from .demo import docstring_documents, language_reference_documents
+from .files import PathFilter, is_saved_dataset, saved_splits
 from .hold_out import HoldOut, split_head
 from .loaded_datasets import TABLE_SHARDS, dataset_source
 from .reading import CorpusFile
-from .sources import Source, Split, find_sources, identify, is_empty, is_stream, join_sources, load_sources
-from .text_corpus import Parts, TextCorpus, with_splits_apart
+from .sources import Source, Split, find_sources, is_empty, is_stream, join_sources, load_sources
+from .text_corpus import SplitWithSources, TextCorpus, with_splits_apart
 
 
 if is_datasets_available():
@@ -29,7 +29,7 @@ def load_text_corpus(
     token: str | bool | None = None,
     train_dataset: Any = None,
     eval_dataset: "Split | None" = None,
-    skip: Skip | None = None,
+    skip: PathFilter | None = None,
     keep_repeats: bool = False,
 ) -> TextCorpus:
     """
@@ -82,7 +82,7 @@ def load_text_corpus(
         if args.demonstration == "docstrings":
             name, documents = "the documentation of Python and its installed libraries", list(docstring_documents())
         else:
-            name, documents = "Python's language reference (pydoc_data.topics)", demonstration_documents()
+            name, documents = "Python's language reference (pydoc_data.topics)", language_reference_documents()
         demo = datasets.Dataset.from_dict({"text": documents})
         texts = demo.to_iterable_dataset(num_shards=TABLE_SHARDS) if args.streaming else demo
         sources["train"] = [Source(name, texts, field="paragraphs")]
@@ -111,7 +111,7 @@ def load_text_corpus(
 
 
 def _find_split_files(
-    paths: list[str] | None, args: CorpusArguments, skip: Skip | None
+    paths: list[str] | None, args: CorpusArguments, skip: PathFilter | None
 ) -> dict[str, dict[str, list[CorpusFile]]]:
     """The files by split and by source."""
     files = {}
@@ -124,9 +124,9 @@ def _find_split_files(
     if args.validation_file:
         files["validation"] = find_sources(args.validation_file, "validation", args, skip)
     if paths and args.validation_file:
-        held_out = {identify(file) for each in files["validation"].values() for file in each}
+        held_out = {file.identity for each in files["validation"].values() for file in each}
         rest = {
-            name: [file for file in each if identify(file) not in held_out] for name, each in files["train"].items()
+            name: [file for file in each if file.identity not in held_out] for name, each in files["train"].items()
         }
         if any(rest.values()) and rest != files["train"]:
             logger.warning("--train_file takes in files that --validation_file names. They are left out of training.")
@@ -162,21 +162,23 @@ def _load_named_dataset(
     return _keep_splits(loaded, args, str(args.dataset_name), with_validation)
 
 
-def _keep_splits(loaded: Any, args: CorpusArguments, source: str, with_validation: bool) -> dict[str, list[Source]]:
+def _keep_splits(loaded: Any, args: CorpusArguments, where: str, with_validation: bool) -> dict[str, list[Source]]:
     if "train" not in loaded:
         raise ValueError(
-            f"{source} has no 'train' split, only {list(map(str, loaded))}. Name the files to train on "
+            f"{where} has no 'train' split, only {list(map(str, loaded))}. Name the files to train on "
             "with --train_file."
         )
     wanted = {"train": ("train",), "validation": _VALIDATION_NAMES if with_validation else (), "test": ("test",)}
     splits = {}
     for split, names in wanted.items():
         if name := next((name for name in names if name in loaded), None):
-            splits[split] = [dataset_source(loaded[name], args, source)]
+            splits[split] = [dataset_source(loaded[name], args, where)]
     return splits
 
 
-def _hold_out(sources: list[Source], args: CorpusArguments, name: str, keep_repeats: bool) -> dict[str, Parts]:
+def _hold_out(
+    sources: list[Source], args: CorpusArguments, name: str, keep_repeats: bool
+) -> dict[str, SplitWithSources]:
     whole, percentage = join_sources(sources), args.validation_split_percentage
     if percentage == 0:
         raise ValueError(f"{name} has no validation data. Pass --validation_file, or a --validation_split_percentage.")
@@ -185,7 +187,7 @@ def _hold_out(sources: list[Source], args: CorpusArguments, name: str, keep_repe
             f"{name} holds a single document, and at least 2 are needed to hold one out for validation. Put each "
             "paragraph on its own line or row, or pass --validation_file."
         )
-    rule = HoldOut.fitting([source.texts for source in sources], percentage)
+    rule = HoldOut.for_sources([source.texts for source in sources], percentage)
     if args.hold_out == "head":
         kept, held_out = rule.split(whole, args)
         return {"train": (kept, sources), "validation": (held_out, [Source(name, held_out)])}
