@@ -2,7 +2,7 @@ PYTHON ?= python
 VERSION ?= latest
 OUT ?= gpu-check
 
-.PHONY: style quality test test-export test-upstream test-common check-upstream gpu-check
+.PHONY: style quality test test-slow test-sweeps test-export test-upstream test-common check-upstream gpu-check
 
 style:
 	$(PYTHON) -m ruff check --fix
@@ -14,7 +14,15 @@ quality:
 	$(PYTHON) utils/check_types.py
 
 test:
-	$(PYTHON) -m pytest -n auto
+	$(PYTHON) -m pytest -n auto --dist worksteal
+
+# Only what `make test` leaves out: installs, real models, several processes and kills. It downloads from the Hub and PyPI.
+test-slow:
+	RUN_SLOW=1 $(PYTHON) -m pytest -n auto --dist worksteal -m "slow and not sweep"
+
+# Promises that the two above test on a sample, on every model, family or file operation. It takes hours.
+test-sweeps:
+	RUN_SLOW=1 $(PYTHON) -m pytest -n auto --dist worksteal -m sweep
 
 # Every patch alone on the release's source archive, or in the test files of CLONE. FEATURES="a b" picks some.
 test-export:

@@ -7,6 +7,7 @@ from transformers.testing_utils import slow
 
 
 @slow
+@pytest.mark.sweep
 @pytest.mark.parametrize("task", TASKS)
 def test_no_model_differs_in_silence(task):
     results = list(sweep(task))

@@ -83,6 +83,7 @@ def test_quick_selection(suite):
 
 
 @slow
+@pytest.mark.sweep
 @pytest.mark.parametrize("selection", FULL)
 def test_everything(suite, selection):
     compare(suite, selection)

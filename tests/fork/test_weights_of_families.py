@@ -6,6 +6,7 @@ import tempfile
 from collections import defaultdict
 
 import peft
+import pytest
 import torch
 
 import transformers
@@ -145,6 +146,7 @@ def sweep(model_type, model_class):
 
 
 @slow
+@pytest.mark.sweep
 def test_loading_is_the_inverse_of_saving(monkeypatch, request):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     request.addfinalizer(gc.unfreeze)

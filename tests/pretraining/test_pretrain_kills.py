@@ -3,6 +3,7 @@ import subprocess
 import sys
 import unittest
 
+import pytest
 from parameterized import parameterized
 
 from tests.pretraining import killed_runs_helper
@@ -27,5 +28,6 @@ class KilledRunsTest(TestCasePlus):
 
     @parameterized.expand(list(killed_runs_helper.SCENARIOS))
     @slow
+    @pytest.mark.sweep
     def test_a_kill_or_a_full_disk_at_every_file_operation(self, scenario):
         self.assertGreater(self.count_survived(scenario, 0, 1000, 1), 60)

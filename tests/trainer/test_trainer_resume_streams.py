@@ -7,6 +7,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import datasets
+import pytest
 import torch
 from parameterized import parameterized
 from torch.utils.data import DataLoader, IterableDataset
@@ -99,6 +100,7 @@ class StreamResumeTest(TestCasePlus):
         self.check_random_pipeline(seed)
 
     @slow
+    @pytest.mark.sweep
     def test_many_random_pipelines(self):
         for seed in range(6, 500):
             with self.subTest(seed=seed):

@@ -3,6 +3,8 @@ import random
 from types import SimpleNamespace
 from unittest.mock import patch
 
+import pytest
+
 from tests.trainer.resume_streams_helper import random_stream
 from transformers.testing_utils import TestCasePlus, require_torch, slow
 from transformers.trainer_resume.adapters.datasets_steps import check_datasets, resumable_copy
@@ -43,6 +45,7 @@ class StreamStateTest(TestCasePlus):
                 self.check_random_rows(seed)
 
     @slow
+    @pytest.mark.sweep
     def test_many_random_rows(self):
         for seed in range(12, 500):
             with self.subTest(seed=seed):
