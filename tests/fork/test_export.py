@@ -363,6 +363,7 @@ def test_patches_with_a_size_limit_export_alone_to_the_release(release, tmp_path
 
 
 @slow
+@pytest.mark.sweep
 def test_the_other_patches_export_alone_to_the_release(release, tmp_path):
     check_exports(release, tmp_path, lambda patch: patch.name not in LIMITS)
 

@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.fork.test_weights_of_last_step import DamagesTheBest
 from tests.trainer.test_trainer_beside_adapters import unfrozen
 from tests.trainer.weights_helper import adapted, assert_same, lora, recording_trainer, tiny, warnings_said, weights
 from transformers import MixtralForCausalLM
@@ -41,6 +40,9 @@ def on_stock(folder):
 
 
 def in_each_process(folder):
+    # Stock runs this file too, and cannot import that one.
+    from tests.fork.test_weights_of_last_step import DamagesTheBest
+
     for name, build in (BUILDERS | {"unfrozen": unfrozen}).items():
         trainer = recording_trainer(build(0), f"{folder}/{name}", best=True)
         trainer.train()

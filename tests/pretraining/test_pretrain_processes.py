@@ -5,9 +5,11 @@ import os
 import signal
 import time
 from datetime import timedelta
+from itertools import cycle
 from pathlib import Path
 from unittest.mock import patch
 
+import pytest
 import torch
 from families_helper import FAMILIES
 from parameterized import parameterized
@@ -111,10 +113,17 @@ class ProcessesTest(ProcessesCase):
     def test_with_four(self, before, after, is_sharded):
         self.check_moves(RUNS, before, after, {"fsdp": is_sharded}, {"fsdp": is_sharded})
 
+    @slow
+    def test_every_family_sharded_under_each_optimizer_in_turn(self):
+        optimizers = cycle(["adafactor", "adamw_rms", "muon"])
+        runs = {name: without_dropout(name) | {"optim": optim} for name, optim in zip(FAMILIES, optimizers)}
+        self.check_moves(runs, 2, 2, {"fsdp": True}, {"fsdp": True}, 1e-3)
+
     @parameterized.expand(
         [(optim, is_sharded) for optim in ("muon", "adamw_rms", "adafactor") for is_sharded in (True, False)]
     )
     @slow
+    @pytest.mark.sweep
     def test_every_family(self, optim, is_sharded):
         runs = {name: without_dropout(name) | {"optim": optim} for name in FAMILIES}
         self.check_moves(runs, 2, 2, {"fsdp": is_sharded}, {"fsdp": is_sharded}, 1e-3)

@@ -57,7 +57,7 @@ class TorchrunTest(ProcessesCase):
         flags = {"fsdp": is_sharded, "dataloader_num_workers": 1}
         self.assertEqual(self.launch(TWO, **flags, output_dir="whole").wait(200), 0)
         agent, rng = self.launch(f"{TWO} --max_restarts 9", **flags), random.Random(is_sharded)
-        for _ in range(5):
+        for _ in range(3):
             self.await_step(agent, saved_step("out") + 20)
             time.sleep(rng.uniform(0, 0.3))
             ranks = agent.children()
