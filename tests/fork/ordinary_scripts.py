@@ -26,7 +26,7 @@ from transformers import Trainer, TrainerCallback, set_seed
 RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 SIZE, STEPS = 24 * WORLD, 16
 # In the first epoch, at its end, and in the second.
-STOPS = (3, 8, 11) if WORLD == 1 or os.environ.get("RUN_SLOW") else (3,)
+STOPS = (3, 8, 11)
 OWN_SHARE = {"accelerator_config": {"dispatch_batches": False}}
 NO_SKIP = {"ignore_data_skip": True}
 

@@ -63,6 +63,7 @@ def find_differences(name, stock, ours):
             yield f"run {index} is neither exact nor stock's"
 
 
+@slow
 def test_unchanged_scripts_in_one_process(tmp_path):
     compare(tmp_path, 1)
 

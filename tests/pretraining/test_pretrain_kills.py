@@ -23,6 +23,7 @@ class KilledRunsTest(TestCasePlus):
         return int(result.stdout.splitlines()[-1])
 
     @parameterized.expand([("fresh", 1000), ("overwrite", 1000), ("going_back", 40)])
+    @slow
     def test_a_kill_or_a_full_disk_at_every_seventeenth_file_operation(self, scenario, stop):
         self.assertGreater(self.count_survived(scenario, 2, stop, 17), 2)
 

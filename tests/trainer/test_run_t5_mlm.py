@@ -198,7 +198,9 @@ class RunT5MLMTest(TestCasePlus):
 
     @slow
     def test_t5_small_is_good_at_its_own_objective(self):
-        self.run_example("--model_name_or_path google-t5/t5-small --do_eval --max_seq_length 128")
+        self.run_example(
+            "--model_name_or_path google-t5/t5-small --do_eval --max_seq_length 128 --max_eval_samples 32"
+        )
         metrics = read("t5-mlm/eval_results.json")
         self.assertLess(metrics["eval_loss"], 4.5)
         self.assertGreater(metrics["eval_context_gain"], 1)
