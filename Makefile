@@ -20,7 +20,7 @@ test:
 test-slow:
 	RUN_SLOW=1 $(PYTHON) -m pytest -n auto --dist worksteal -m "slow and not sweep"
 
-# Promises that the two above test on a sample, on every model, family or file operation. It takes hours.
+# Promises that the two above test on a sample, on every model, family or file operation.
 test-sweeps:
 	RUN_SLOW=1 $(PYTHON) -m pytest -n auto --dist worksteal -m sweep
 

@@ -5,6 +5,7 @@ from itertools import product
 from pathlib import Path
 from unittest.mock import patch
 
+import pytest
 import torch
 from families_helper import BART, FAMILIES, OBJECTIVES
 from parameterized import parameterized
@@ -55,6 +56,7 @@ class FamiliesTest(PretrainCase):
 
     @parameterized.expand([pair for pair in PAIRS if pair not in QUICK])
     @slow
+    @pytest.mark.sweep
     def test_the_other_pairs(self, family, objective):
         self.learns_and_resumes(family, objective)
 

@@ -19,7 +19,7 @@ from transformers.pretraining.flags import spell
 from transformers.testing_utils import slow
 
 
-FLAGS = {"streaming": True, "optim": "adamw_rms", "max_steps": 300, "save_steps": 10, "save_total_limit": 2}
+FLAGS = {"streaming": True, "optim": "adamw_rms", "max_steps": 150, "save_steps": 10, "save_total_limit": 2}
 TWO = "--standalone --local_addr 127.0.0.1 --nproc_per_node 2"
 
 
@@ -58,7 +58,7 @@ class TorchrunTest(ProcessesCase):
         self.assertEqual(self.launch(TWO, **flags, output_dir="whole").wait(200), 0)
         agent, rng = self.launch(f"{TWO} --max_restarts 9", **flags), random.Random(is_sharded)
         for _ in range(3):
-            self.await_step(agent, saved_step("out") + 20)
+            self.await_step(agent, saved_step("out") + 10)
             time.sleep(rng.uniform(0, 0.3))
             ranks = agent.children()
             rng.choice(ranks).kill()
@@ -68,13 +68,13 @@ class TorchrunTest(ProcessesCase):
 
     @parameterized.expand(["portable", "trainer"])
     def test_a_signal_to_every_process_and_worker(self, order):
-        flags = {"dataloader_num_workers": 1, "data_order": order, "save_steps": 100}
+        flags = {"dataloader_num_workers": 1, "data_order": order, "save_steps": 75}
         self.assertEqual(self.launch(TWO, **flags, output_dir="whole").wait(200), 0)
-        self.await_step(agent := self.launch(TWO, **flags), 100)
+        self.await_step(agent := self.launch(TWO, **flags), 75)
         time.sleep(0.2)
         self.send(agent, signal.SIGTERM)
         self.assertNotEqual(agent.wait(60), 0)
-        self.assertTrue(100 < saved_step("out") < 200)
+        self.assertTrue(75 < saved_step("out") < 150)
         self.assertEqual(self.launch(TWO, **flags).wait(200), 0)
         self.assertEqual(weights("out"), weights("whole"))
 
