@@ -99,7 +99,7 @@ def test_the_same_command_ends_on_the_stored_weights(restore, commit, name):
     # With repeats, the stored loss was of documents that the run had trained on.
     assert (loss == pytest.approx(stored_loss, abs=1e-3)) == ("repeats" not in name)
     if commit == FORMAT_2:
-        assert {path.parent.name for path in Path(name).glob("checkpoint-*/*.*")} == {"checkpoint-8"}
+        assert [path.name for path in Path(name).glob("checkpoint-*")] == ["checkpoint-8"]
     if name != "overwriting":
         assert steps_trained_by(flags) == []
 

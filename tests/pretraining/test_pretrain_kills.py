@@ -3,6 +3,7 @@ import subprocess
 import sys
 import unittest
 
+import pytest
 from parameterized import parameterized
 
 from tests.pretraining import killed_runs_helper
@@ -22,10 +23,12 @@ class KilledRunsTest(TestCasePlus):
         return int(result.stdout.splitlines()[-1])
 
     @parameterized.expand([("fresh", 1000), ("overwrite", 1000), ("going_back", 40)])
+    @slow
     def test_a_kill_or_a_full_disk_at_every_seventeenth_file_operation(self, scenario, stop):
         self.assertGreater(self.count_survived(scenario, 2, stop, 17), 2)
 
     @parameterized.expand(list(killed_runs_helper.SCENARIOS))
     @slow
+    @pytest.mark.sweep
     def test_a_kill_or_a_full_disk_at_every_file_operation(self, scenario):
         self.assertGreater(self.count_survived(scenario, 0, 1000, 1), 60)

@@ -80,10 +80,13 @@ class CorpusArguments:
     )
     hold_out: Literal["spread", "head"] = field(
         default="spread",
-        metadata={"help": "Take validation text from all through every source, or from the start of the corpus."},
+        metadata={
+            "help": "Where validation text comes from: `spread` over every source, or the `head` of the corpus."
+        },
     )
     document: Literal["line", "file"] = field(
-        default="line", metadata={"help": "What a document of a text file is. `file` keeps the layout, as code needs."}
+        default="line",
+        metadata={"help": "Whether each `line` of a text file is a document, or the whole `file` with its layout."},
     )
     file_format: Literal["text", "json", "csv", "tsv", "parquet", "arrow"] | None = field(
         default=None, metadata={"help": "Read all files as this, whatever their suffix."}
@@ -97,12 +100,14 @@ class CorpusArguments:
     )
     demonstration: Literal["reference", "docstrings"] | None = field(
         default=None,
-        metadata={"help": "With no text named: Python's language reference, or ten times as much with docstrings."},
+        metadata={
+            "help": "The sample to use if no text is named: Python's language `reference`, or that and `docstrings`."
+        },
     )
     # Whether a program passes the training text itself.
     has_dataset: InitVar[bool] = False
 
-    def __post_init__(self, has_dataset: bool = False) -> None:
+    def __post_init__(self, has_dataset: bool) -> None:
         self.train_file = _as_paths(self.train_file)
         self.validation_file = _as_paths(self.validation_file)
         self._check_values()

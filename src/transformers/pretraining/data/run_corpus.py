@@ -6,10 +6,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from ...data.corpus.loading import load_text_corpus
 from ...data.corpus.packing import CorpusPacker
 from ...data.corpus.sampling import sample_documents
 from ...data.corpus.sources import Split, is_stream
-from ...data.corpus.splits import TextCorpus, load_text_corpus
+from ...data.corpus.text_corpus import TextCorpus
 from ...data.corpus.tokenizing import DocumentEncoder
 from ...data.corpus.transforms import transform_documents, transform_split
 from ...trainer_utils import set_seed

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from ...data.corpus.blocks import Block
 from ...data.corpus.documents import batch_documents
 from ...data.corpus.hold_out import HoldOut
-from ...data.corpus.sources import Tally, block_rows
+from ...data.corpus.sources import SkipCounter, block_rows
 from ...trainer_resume.adapters.datasets_reader import DatasetsReader, open_reader
 from ...trainer_resume.data.randomness import Noise, derive_seed
 
@@ -35,7 +35,7 @@ class FileShards:
     """The blocks of local files. Reading one up to a place costs too little to need a mark."""
 
     def __init__(self, name: str, blocks: list[Block], hold_out: HoldOut | None) -> None:
-        self.blocks, self.hold_out, self._tally = blocks, hold_out, Tally(name, len(blocks))
+        self.blocks, self.hold_out, self._skipped = blocks, hold_out, SkipCounter(name, len(blocks))
         self.sizes = [block.size for block in blocks]
 
     def describe(self) -> str:
@@ -43,7 +43,7 @@ class FileShards:
         return f"{derive_seed(self.sizes, fields, self.hold_out and self.hold_out.percentage):x}"
 
     def read(self, index: int, epoch: int, characters: int, number: int, mark: Any) -> Iterator[Passage]:
-        texts = (row["text"] for row in block_rows([self.blocks[index]], self._tally))
+        texts = (row["text"] for row in block_rows([self.blocks[index]], self._skipped))
         kept = (text for text in texts if self.hold_out is None or not self.hold_out.holds_out(text))
         return (Passage(*each) for each in enumerate(batch_documents(kept, characters)))
 

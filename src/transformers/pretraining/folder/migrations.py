@@ -26,7 +26,7 @@ from ..settings.digests import digest, ends_digest
 from ..settings.flags import LOCATION_FLAGS, Flags, declared_defaults, normalize, without
 from ..settings.user_code import definition_of
 from .code_digest import CodeDigest
-from .names import CARD_NAME, RECORD_NAME, STATE_NAME, checkpoints_in, is_output_file
+from .names import CARD_NAME, RECORD_NAME, STATE_NAME, checkpoints_in, files_in, is_output_file
 
 
 # What a run did if it is from before these were flags.
@@ -77,7 +77,9 @@ def _added_in_format_3(plan: Flags, path: Path) -> dict[str, Any]:
     for checkpoint in checkpoints_in(path.parent):
         with suppress(KeyError, OSError, TypeError, ValueError):
             if RECORD_NAME in (files := json.loads((checkpoint / CHECKSUMS_NAME).read_bytes())["xxh3_128"]):
-                own[checkpoint.name] = [*files, CHECKSUMS_NAME]
+                # The checksums leave out hidden files, such as the index of a sharded save.
+                indexes = [name for name in files_in(checkpoint) if name.endswith("/.metadata")]
+                own[checkpoint.name] = [*files, *indexes, CHECKSUMS_NAME]
     return {"plan": plan | _BEFORE_FORMAT_3, "checkpoints": own, "early_digests_time": max(path.stat().st_mtime_ns, 1)}
 
 
