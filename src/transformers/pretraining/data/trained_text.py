@@ -24,7 +24,7 @@ from ..console import warn
 from ..folder.names import WORK_NAME, corpus_filter
 from ..folder.record import RunRecord
 from ..folder.run_folder import RunFolder
-from ..folder.start import TRAINING_TEXT, VALIDATION_TEXT, Origin
+from ..folder.start import TRAINING_TEXT, VALIDATION_TEXT, EarlierRun
 from ..settings.digests import digest
 from ..settings.flags import declared_defaults, part_of
 
@@ -75,7 +75,7 @@ class TrainedText:
         names (`list`): Those of all its lists, for the run's record.
     """
 
-    def __init__(self, record: RunRecord, origin: Origin | None, folder: RunFolder, cache_dir: str | None) -> None:
+    def __init__(self, record: RunRecord, origin: EarlierRun | None, folder: RunFolder, cache_dir: str | None) -> None:
         self.record, self.origin, self.folder, self.cache_dir = record, origin, folder, cache_dir
         self.lists: dict[str, DocumentSet] = {}
         self.names: list[str] = []
@@ -109,7 +109,7 @@ class TrainedText:
         kept = self.folder.prepared(name, lambda draft: np.save(draft / _HASHES_NAME, make().hashes), lasts=True)
         self.lists[name] = _load(kept)
 
-    def _gather(self, origin: Origin, corpus: TextCorpus) -> None:
+    def _gather(self, origin: EarlierRun, corpus: TextCorpus) -> None:
         earlier, latest = origin.record, _list_name(origin.record)
         # The record may be a checkpoint's, and in `_earlier`.
         folders = [folder / WORK_NAME for folder in (self.folder.path, origin.home, *origin.home.parents[:3])]
@@ -140,7 +140,7 @@ class TrainedText:
             f"The corpus of {origin.home} is too large or too far away to check that the validation text is not in it."
         )
 
-    def _require_same_documents(self, origin: Origin, corpus: TextCorpus) -> None:
+    def _require_same_documents(self, origin: EarlierRun, corpus: TextCorpus) -> None:
         """The same files, cut or decoded in another way, would give documents that no list has."""
         earlier, files = origin.record, self.record.contents.get("train_file")
         if corpus.held_out_percentage and files and files == earlier.contents.get("train_file"):
@@ -169,7 +169,7 @@ class TrainedText:
         is_within = corpus.held_out_percentage <= _flag(earlier, "validation_split_percentage")
         return bool(is_hashed and is_within) or self._has_same_validation(earlier, corpus)
 
-    def _read_again(self, origin: Origin) -> list[Split] | None:
+    def _read_again(self, origin: EarlierRun) -> list[Split] | None:
         """The documents that the run could train on, if they are in local files that are quick to read."""
         flags, skip = origin.record.plan | origin.paths, corpus_filter(self.cache_dir)
         try:

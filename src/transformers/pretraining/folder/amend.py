@@ -12,7 +12,7 @@ from ..settings.inputs import MODEL_OBJECTS, RIVALS, Inputs
 from ..settings.user_code import code_flags, has_consent
 from .input_digests import InputDigests
 from .record import RunRecord
-from .start import PATH_FLAGS, Origin, Start, first_origin, found_again, local_paths
+from .start import PATH_FLAGS, EarlierRun, Start, first_origin, found_again, local_paths
 
 
 _READING = ("streaming", "document", "file_format", "cache_dir")
@@ -227,7 +227,7 @@ class Amendment:
             history.append((step, self.flags))
         record = replace(earlier, flags=self.flags, plan=self.plan, objects=self.objects, history=history)
         record = replace(record, command=inputs.command, paths=local_paths(values, folder), totals={}, pending={})
-        origin = Origin(contents.comparable(earlier), self.home, self._found, is_resumed=True) if step else None
+        origin = EarlierRun(contents.comparable(earlier), self.home, self._found, is_resumed=True) if step else None
 
         for name, (old, new) in self.changes.items():
             say(f"{_told(name, old, new)}.")

@@ -33,7 +33,7 @@ VALIDATION_TEXT = ("validation_file", "eval_dataset")
 
 
 @dataclass(frozen=True)
-class Origin:
+class EarlierRun:
     """The run that trained the weights so far: its `record`, the folder that holds it, and its `paths` from here."""
 
     record: RunRecord
@@ -49,7 +49,7 @@ class Start:
         path (`Path`): The run's folder.
         record (`RunRecord`): The run's record from now on.
         values (`dict`): Its flags here: with secrets, and with paths that work.
-        origin (`Origin`, *optional*): The run that trained the weights so far.
+        origin (`EarlierRun`, *optional*): The run that trained the weights so far.
         stage (`str`): What is done already.
         checkpoint (`str`, *optional*): Where training goes on from.
         replaces (`bool`): Whether what is in the folder is to be replaced.
@@ -58,7 +58,7 @@ class Start:
     path: Path
     record: RunRecord
     values: Flags
-    origin: Origin | None = None
+    origin: EarlierRun | None = None
     stage: Stage = "training"
     checkpoint: str | None = None
     replaces: bool = False
@@ -107,14 +107,14 @@ def found_again(record: RunRecord, home: Path) -> Flags:
     return found
 
 
-def first_origin(flags: Flags, inputs: Inputs) -> Origin | None:
+def first_origin(flags: Flags, inputs: Inputs) -> EarlierRun | None:
     """The run that made the model to start from, if that is a local one."""
     name = inputs.model.name_or_path if "pretrained_model" in inputs.objects else flags.get("model_name_or_path")
     record = RunRecord.peek(home := Path(name).expanduser()) if name else None
-    return Origin(record, home.resolve(), found_again(record, home)) if record and record.trains else None
+    return EarlierRun(record, home.resolve(), found_again(record, home)) if record and record.trains else None
 
 
-def _check_transform(origin: Origin, record: RunRecord, contents: InputDigests) -> None:
+def _check_transform(origin: EarlierRun, record: RunRecord, contents: InputDigests) -> None:
     earlier = origin.record
     transform = earlier.flags.get("transform") or earlier.objects.get("transform")
     if transform and "transform" not in record.contents:
@@ -125,7 +125,7 @@ def _check_transform(origin: Origin, record: RunRecord, contents: InputDigests) 
         warn(f"{told}. If this text needs it too, pass it again.")
 
 
-def _inherited(flags: Flags, inputs: Inputs, origin: Origin) -> Flags:
+def _inherited(flags: Flags, inputs: Inputs, origin: EarlierRun) -> Flags:
     """The length, the objective and the noise that the model was pretrained with, and the text that it was spared."""
     record = origin.record
     names, earlier = {"max_seq_length"}, record.plan["objective"]

@@ -5,7 +5,7 @@ from typing import Any
 from accelerate import PartialState
 from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard
 
-from .position import Position, Settings
+from .position import Batching, Position
 from .position_recorder import is_indexed
 from .serialization import Frozen, Unsaveable, encode
 
@@ -54,7 +54,7 @@ class LoaderTracker:
         self._saves_itself = self.problem is None
         self._own: Frozen | str | None = None
 
-    def settings(self) -> Settings:
+    def settings(self) -> Batching:
         """What must stay the same for a saved state to fit, besides the run's arguments."""
         return {}
 

@@ -15,7 +15,7 @@ FORMAT_VERSION = 4
 DATA_STATE_NAME = "data_state"
 
 
-class Settings(TypedDict, total=False):
+class Batching(TypedDict, total=False):
     """What decides the order and the size of the batches. The last four count for only some kinds of data."""
 
     batch_size: int
@@ -55,7 +55,7 @@ class Position:
         batches (`int`): How many of its batches this process has trained on.
         status (`str`): `"drained"` once the epoch has no more batches, `"closed"` once `on_epoch_end` has run too.
         step (`int`): The checkpoint's global step.
-        settings (`Settings`): Those that the batches were counted under.
+        settings (`Batching`): Those that the batches were counted under.
         loader (`dict`): The state of the data loader.
         evaluated (`list[str]`): The evaluation sets whose persistent workers have been started.
     """
@@ -64,7 +64,7 @@ class Position:
     batches: int = 0
     status: Literal["running", "drained", "closed"] = "running"
     step: int = 0
-    settings: Settings = field(default_factory=lambda: Settings())
+    settings: Batching = field(default_factory=lambda: Batching())
     loader: dict[str, Any] = field(default_factory=dict)
     evaluated: list[str] = field(default_factory=list)
 
@@ -99,7 +99,7 @@ class Position:
         epoch = max(0, math.ceil(state.epoch or 0) - 1)
         return cls(epoch, round(((state.epoch or 0) - epoch) * state.max_steps * accumulation_steps))
 
-    def changed_settings(self, now: Settings) -> dict[str, str]:
+    def changed_settings(self, now: Batching) -> dict[str, str]:
         """The settings that differ from those saved, each with a phrase that says how."""
         return {
             name: f"{_LABELS[name]} was {before} and is now {value}"

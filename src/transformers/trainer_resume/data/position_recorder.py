@@ -9,7 +9,7 @@ from torch.utils.data import IterableDataset
 from ...trainer_callback import TrainerControl
 from ...trainer_utils import has_length
 from ...training_args import TrainingArguments
-from .position import Position, Settings
+from .position import Batching, Position
 
 
 def data_seed(args: TrainingArguments) -> int:
@@ -39,7 +39,7 @@ class PositionRecorder:
         self.args, self._loader = args, dataloader
         self._length = len(dataloader) if has_length(dataloader) else None
         dataset = getattr(dataloader, "dataset", None)
-        settings: Settings = {
+        settings: Batching = {
             "batch_size": batch_size,
             "accumulation": args.gradient_accumulation_steps,
             "processes": args.world_size,

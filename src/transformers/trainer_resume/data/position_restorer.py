@@ -15,7 +15,7 @@ from ...trainer_callback import TrainerControl, TrainerState
 from ...training_args import ParallelMode, TrainingArguments
 from ...utils import logging
 from .loader_tracker import LoaderTracker
-from .position import Position, Settings
+from .position import Batching, Position
 from .position_recorder import PositionRecorder, data_seed
 from .serialization import Unsaveable
 
@@ -125,7 +125,7 @@ class PositionRestorer(PositionRecorder):
         try:
             saved, problem = Position.load(checkpoint, self.args.process_index, state.global_step), None
         except Unsaveable as error:
-            known: Settings = {"batch_size": state.train_batch_size} if state.train_batch_size else {}
+            known: Batching = {"batch_size": state.train_batch_size} if state.train_batch_size else {}
             saved, problem = Position(settings=known), str(error)
         if self.args.parallel_mode == ParallelMode.DISTRIBUTED:
             # All processes must go to the same batch, also when there are more of them than there are files.

@@ -18,7 +18,7 @@ from ...trainer_pt_utils import LengthGroupedSampler
 from ...trainer_utils import has_length
 from ...training_args import ParallelMode, TrainingArguments
 from .loader_tracker import unprepared
-from .position import Position, Settings
+from .position import Batching, Position
 from .position_recorder import PositionRecorder, is_indexed
 from .position_restorer import PositionRestorer
 from .randomness import get_state, set_state
@@ -26,7 +26,7 @@ from .seeded_loader import SeededLoader
 from .serialization import Unsaveable, encode
 
 
-def _round_size(settings: Settings) -> int:
+def _round_size(settings: Batching) -> int:
     """The rows that all processes take between them for one batch each."""
     return settings["batch_size"] * (1 if settings["split_batches"] else settings["processes"])
 
@@ -60,7 +60,7 @@ class RowPosition:
     """A saved position in rows, and in the steps of the settings `now`."""
 
     saved: Position
-    now: Settings
+    now: Batching
 
     @property
     def rows(self) -> int:

@@ -9,7 +9,7 @@ from torch.utils.data import IterableDataset
 
 from ..adapters.accelerate_wrappers import is_dispatched
 from .loader_tracker import unprepared
-from .position import Settings
+from .position import Batching
 from .randomness import GLOBALS, Noise, Origin
 from .seeded_batches import LoadedBatch
 from .seeded_loader import SeededLoader
@@ -49,7 +49,7 @@ class StreamLoader(SeededLoader):
         # Processes that take turns at the same rows must draw alike, whatever their seeds.
         return [(origin.shifts or {}).get(name) for name in GLOBALS]
 
-    def settings(self) -> Settings:
+    def settings(self) -> Batching:
         if self.reader is None:
             return {}
         return {
