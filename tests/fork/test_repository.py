@@ -99,3 +99,11 @@ def test_mypy_finds_a_planted_misuse_of_upstream(tmp_path, capsys):
     planted.write_text('from .trainer_utils import set_seed\n\nset_seed("one")\n', encoding="utf-8")
     assert check_types.check([planted], package) == 1
     assert f'{PACKAGE}planted.py:3: error: Argument 1 to "set_seed"' in capsys.readouterr().out
+
+
+def test_test_helpers_are_imported_by_their_full_paths():
+    """Upstream's test folders are packages, so a bare name is not found in an export."""
+    imported = {
+        name for file in python_files("tests") for name in imported_names((ROOT / file).read_text("utf-8"), file)
+    }
+    assert [name for name in imported if name.split(".")[0].endswith("_helper")] == []

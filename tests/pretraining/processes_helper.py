@@ -6,9 +6,9 @@ from pathlib import Path
 from unittest.mock import patch
 
 import torch
-from pretrain_helper import FLAGS, PretrainCase
 from safetensors.torch import load_file
 
+from tests.pretraining.pretrain_helper import FLAGS, PretrainCase
 from tests.trainer.ranks_helper import on_ranks
 from transformers import TrainerCallback, pretrain
 

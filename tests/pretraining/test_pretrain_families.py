@@ -7,11 +7,11 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from families_helper import BART, FAMILIES, OBJECTIVES
 from parameterized import parameterized
-from pretrain_helper import SHORT, PretrainCase, read, weights
 from safetensors.torch import load_file
 
+from tests.pretraining.families_helper import BART, FAMILIES, OBJECTIVES
+from tests.pretraining.pretrain_helper import SHORT, PretrainCase, read, weights
 from transformers import (
     AutoModelForSeq2SeqLM,
     BartConfig,

@@ -6,10 +6,10 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
-from families_helper import FAMILIES, OBJECTIVES
 from parameterized import parameterized
-from pretrain_helper import SHORT, PretrainCase, read, weights, write_corpus
 
+from tests.pretraining.families_helper import FAMILIES, OBJECTIVES
+from tests.pretraining.pretrain_helper import SHORT, PretrainCase, read, weights, write_corpus
 from transformers import ByT5Tokenizer, Objective, T5ForConditionalGeneration
 from transformers.pretraining.fill import fill
 

@@ -11,10 +11,10 @@ from unittest.mock import patch
 
 import datasets
 import numpy as np
-from families_helper import FAMILIES, OBJECTIVES
 from parameterized import parameterized
-from pretrain_helper import PretrainCase, make_texts, weights, write_corpus
 
+from tests.pretraining.families_helper import FAMILIES, OBJECTIVES
+from tests.pretraining.pretrain_helper import PretrainCase, make_texts, weights, write_corpus
 from transformers import ByT5Tokenizer
 from transformers.data.corpus.blocks import Block, plan_blocks
 from transformers.data.corpus.reading import CorpusFile

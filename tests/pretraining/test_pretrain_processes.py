@@ -12,11 +12,11 @@ from unittest.mock import Mock, patch
 
 import pytest
 import torch
-from families_helper import FAMILIES
 from parameterized import parameterized
-from pretrain_helper import read, weights, write_corpus
-from processes_helper import PORTABLE, ProcessesCase, run_each
 
+from tests.pretraining.families_helper import FAMILIES
+from tests.pretraining.pretrain_helper import read, weights, write_corpus
+from tests.pretraining.processes_helper import PORTABLE, ProcessesCase, run_each
 from tests.trainer.ranks_helper import on_ranks
 from transformers import AutoModelForSeq2SeqLM, T5ForConditionalGeneration, TrainerCallback, pretrain
 from transformers.integrations.t5_fast import step as fast_step

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import psutil
 from parameterized import parameterized
-from pretrain_helper import weights, write_corpus
-from processes_helper import PORTABLE, ProcessesCase
 
+from tests.pretraining.pretrain_helper import weights, write_corpus
+from tests.pretraining.processes_helper import PORTABLE, ProcessesCase
 from transformers.pretraining.settings.flags import spell
 from transformers.testing_utils import slow
 

@@ -5,9 +5,9 @@ from pathlib import Path
 from unittest.mock import patch
 
 import torch
-from families_helper import BART
-from pretrain_helper import PretrainCase, read
 
+from tests.pretraining.families_helper import BART
+from tests.pretraining.pretrain_helper import PretrainCase, read
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer, BartConfig
 from transformers.pretraining.fill import fill
 from transformers.testing_utils import slow
