@@ -29,7 +29,7 @@ _SHORT_HELP: dict[str, list[tuple[str, str, str]]] = {
         ("config_overrides", "A=1,B=2", ""),
         ("model_name_or_path", "NAME", "Continue pretraining these weights or, with --do_eval alone, score them."),
         ("model_class", "MODULE:CLASS", "Build a model class of your own."),
-        ("tokenizer_name", "NAME", ""),
+        ("tokenizer_name", "NAME", "By default the pretrained model's, or one that is trained on the corpus."),
         ("lossless_tokenizer", "", ""),
     ],
     "The text": [
@@ -60,7 +60,7 @@ _SHORT_HELP: dict[str, list[tuple[str, str, str]]] = {
     "The run": [
         ("output_dir", "FOLDER", "t5-mlm by default. If it is taken, the run goes beside it."),
         ("resume_from_checkpoint", "PATH", "Go on with a run, or from one of its checkpoints, under its own flags."),
-        ("overwrite_output_dir", "", ""),
+        ("overwrite_output_dir", "", "Replace a finished run in --output_dir."),
         ("save_steps", "N", "Save a checkpoint this often: 500. --save_total_limit keeps only so many."),
         ("save_minutes", "N", "Or save by the clock. SIGTERM and SIGUSR1 save too, and exit with status 143."),
         ("prepare_only", "", ""),

@@ -155,7 +155,7 @@ def _model_type(inputs: Inputs, checkpoint: str | None) -> str:
         name = PreTrainedConfig.get_config_dict(source, **args.hub)[0].get("model_type", "")
     else:
         name = args.model_type or kind_of(inputs.flags.get("objective")).model_type
-    return library_type(CONFIG_MAPPING[name] if name in CONFIG_MAPPING else None)
+    return library_type(CONFIG_MAPPING[name]) if name in CONFIG_MAPPING else library_type(None)
 
 
 def start_anew(inputs: Inputs, folder: Path, checkpoint: str | None = None) -> Start:

@@ -30,7 +30,7 @@ class ModelArguments:
     )
     init: Literal["tuned", "stock"] = _flag(
         "tuned",
-        "How a new model is initialized. `tuned` learns to use its input sooner; `stock` is the class's own initialization.",
+        "How a new model is initialized. `tuned` learns to use its input sooner; --init stock is the class's own way.",
     )
 
     @property

@@ -1,4 +1,4 @@
-"""Chooses the optimizer and its settings. benchmark/README.md has the measurements."""
+"""Chooses the optimizer and its settings."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
