@@ -6,15 +6,15 @@ import textwrap
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch.distributed
-
 from ..hf_argparser import HfArgumentParser
 from .console import tolerant_console
+from .distributed.launch import disconnect_processes
 from .run import pretrain
-from .settings.flags import GROUPS, Flags, normalize, unknown_flag, without
+from .settings.flags import GROUPS, Flags, Groups, normalize, unknown_flag, without
 from .settings.flags_file import FILE_SUFFIXES, read_flags_file
 
 
@@ -22,7 +22,6 @@ _DESCRIPTION = """\
 Pretrain an encoder-decoder such as T5 or BART. With no flags, this trains a tokenizer and a tiny model on Python's
 documentation, offline. After a kill, the same command does what is left. A first argument that ends in .json or
 .yaml is a file of flags."""
-# Each flag that matters, with its value's name and, if its own help text will not do, another.
 _SHORT_HELP: dict[str, list[tuple[str, str, str]]] = {
     "The model": [
         ("config_name", "NAME", ""),
@@ -68,7 +67,6 @@ _SHORT_HELP: dict[str, list[tuple[str, str, str]]] = {
         ("logging_steps", "N", "Print the loss and the speed this often: 500."),
     ],
 }
-# Their defaults depend on other flags, so the declared ones would mislead.
 _DERIVED = (
     "optim optim_args learning_rate weight_decay warmup_steps max_grad_norm max_seq_length output_dir do_train do_eval "
     "bf16 use_cpu fast_training logging_nan_inf_filter save_checksums dataloader_drop_last dataloader_pin_memory "
@@ -76,10 +74,30 @@ _DERIVED = (
 ).split()
 
 
-def _short_help(parser: argparse.ArgumentParser) -> str:
+@dataclass(frozen=True)
+class Command:
+    """
+    Attributes:
+        groups (`tuple`): The dataclasses of its flags.
+        short_help (`dict`): By title, each flag that matters, with its value's name and, if its own help text will not
+            do, another.
+        derived (`list[str]`): The flags whose defaults depend on others, so that the declared ones would mislead.
+    """
+
+    description: str
+    groups: Groups
+    short_help: dict[str, list[tuple[str, str, str]]]
+    derived: list[str]
+    usage: str = "[FLAGS_FILE]"
+
+
+PRETRAIN = Command(_DESCRIPTION, GROUPS, _SHORT_HELP, _DERIVED)
+
+
+def _short_help(parser: argparse.ArgumentParser, command: Command) -> str:
     own = {action.dest: action.help for action in parser._actions}
-    lines = [f"usage: {parser.prog} [FLAGS_FILE] [--flag VALUE ...]", "", _DESCRIPTION]
-    for title, flags in _SHORT_HELP.items():
+    lines = [parser.format_usage(), command.description]
+    for title, flags in command.short_help.items():
         lines += ["", f"{title}:"]
         for name, value, text in flags:
             start = f"  --{name} {value}".ljust(35)
@@ -87,17 +105,21 @@ def _short_help(parser: argparse.ArgumentParser) -> str:
     return "\n".join([*lines, "", "--help_all lists every flag, those of TrainingArguments among them."])
 
 
-def parse(argv: Sequence[str], prog: str | None = None) -> Flags:
+def parse(argv: Sequence[str], prog: str | None = None, command: Command = PRETRAIN) -> Flags:
     """The flags that `argv` gives, without any defaults."""
     parser = HfArgumentParser(
-        GROUPS, prog=prog, description=_DESCRIPTION, add_help=False, formatter_class=argparse.HelpFormatter
+        command.groups,
+        prog=prog,
+        usage=f"%(prog)s {command.usage} [--flag VALUE ...]",
+        description=command.description,
+        add_help=False,
+        formatter_class=argparse.HelpFormatter,
     )
     if {"-h", "--help"} & set(argv):
-        print(_short_help(parser))
+        print(_short_help(parser, command))
         parser.exit()
-    parser.usage = "%(prog)s [FLAGS_FILE] [--flag VALUE ...]"
     for action in parser._actions:
-        if action.default not in (None, "", []) and action.dest not in _DERIVED and action.const is not False:
+        if action.default not in (None, "", []) and action.dest not in command.derived and action.const is not False:
             action.help = f"{action.help or ''} (default: {action.default})"
         action.default = argparse.SUPPRESS
     parser.add_argument("-h", "--help", action="help", help="Show only the flags that matter most.")
@@ -106,7 +128,7 @@ def parse(argv: Sequence[str], prog: str | None = None) -> Flags:
     has_file = bool(argv) and argv[0].lower().endswith(FILE_SUFFIXES) and not argv[0].startswith("-")
     flags, rest = parser.parse_known_args(argv[1:] if has_file else argv)
     if rest and rest[0].startswith("-"):
-        raise unknown_flag(rest[0].lstrip("-").partition("=")[0])
+        raise unknown_flag(rest[0].lstrip("-").partition("=")[0], command.groups)
     if rest:
         raise ValueError(f"{rest[0]} belongs to no flag. A file of flags comes first, and ends in .json or .yaml.")
     return {**vars(flags), **({"flags_file": argv[0]} if has_file else {})}
@@ -138,5 +160,4 @@ def _over_defaults(flags: Flags, defaults: Flags) -> Flags:
 def main(argv: Sequence[str] | None = None, prog: str | None = None, **defaults: Any) -> None:
     with brief_errors():
         pretrain(**_over_defaults(parse(sys.argv[1:] if argv is None else argv, prog), defaults))
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        torch.distributed.destroy_process_group()
+    disconnect_processes()

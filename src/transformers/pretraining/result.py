@@ -9,6 +9,7 @@ from ..modeling_utils import PreTrainedModel
 from ..models.auto.tokenization_auto import AutoTokenizer
 from ..tokenization_utils_base import PreTrainedTokenizerBase
 from .console import say
+from .distributed.fsdp import own_class
 from .job import Job
 from .model.build import ModelBuilder, load_weights, require_same_class
 from .model.token_ids import fit_to_tokenizer
@@ -29,8 +30,13 @@ class PretrainingRun:
     - `output_dir`: Where all of these were saved. It is not the folder asked for if that one was taken.
     """
 
-    def __init__(self, output_dir: str, metrics: dict[str, float], load: Callable[[], tuple[Any, Any]]) -> None:
-        self.output_dir, self.metrics, self._load = output_dir, metrics, load
+    def __init__(
+        self, output_dir: str, metrics: dict[str, Any], load: Callable[[], tuple[Any, Any]], **own_code: Any
+    ) -> None:
+        self.output_dir, self.metrics, self._load, self._own_code = output_dir, metrics, load, own_code
+
+    def __fspath__(self) -> str:
+        return self.output_dir
 
     @cached_property
     def _loaded(self) -> tuple[Any, Any]:
@@ -46,7 +52,14 @@ class PretrainingRun:
         return self._loaded[1]
 
     def __repr__(self) -> str:
-        return f"PretrainingRun(output_dir={self.output_dir!r}, metrics={self.metrics!r})"
+        return f"{type(self).__name__}(output_dir={self.output_dir!r}, metrics={self.metrics!r})"
+
+
+def _own_code(job: Job) -> dict[str, Any]:
+    """What was passed as an object, and so cannot be found again by its name."""
+    inputs = job.inputs
+    model_class = inputs.model_class if inputs.model is None else own_class(inputs.model)
+    return {"model_class": model_class, "transform": inputs.transform}
 
 
 def result_of(trainer: PretrainingTrainer, metrics: dict[str, float]) -> PretrainingRun:
@@ -58,8 +71,8 @@ def result_of(trainer: PretrainingTrainer, metrics: dict[str, float]) -> Pretrai
     if trainer.is_fsdp_enabled and trains and job.inputs.model is None:
         # A sharded model can only be used by all processes together.
         builder = ModelBuilder(trainer.plan.model, job.code("model_class"))
-        return PretrainingRun(str(path), metrics, lambda: (builder.load(str(path)), tokenizer))
-    return PretrainingRun(str(path), metrics, lambda: (model.eval(), tokenizer))
+        return PretrainingRun(str(path), metrics, lambda: (builder.load(str(path)), tokenizer), **_own_code(job))
+    return PretrainingRun(str(path), metrics, lambda: (model.eval(), tokenizer), **_own_code(job))
 
 
 def stored_result(job: Job) -> PretrainingRun:
@@ -88,7 +101,7 @@ def stored_result(job: Job) -> PretrainingRun:
     results = path / "all_results.json"
     metrics = json.loads(results.read_bytes()) if results.is_file() else {}
     if inputs.model is None:
-        return PretrainingRun(str(path), metrics, load)
+        return PretrainingRun(str(path), metrics, load, **_own_code(job))
     # The caller's own object has to end up trained, whether or not the result is looked at.
     loaded = load()
-    return PretrainingRun(str(path), metrics, lambda: loaded)
+    return PretrainingRun(str(path), metrics, lambda: loaded, **_own_code(job))

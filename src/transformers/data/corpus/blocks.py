@@ -85,7 +85,7 @@ class Block:
                 batches = table.iter_batches(256, range(start, end), [root], use_threads=False)
                 reading.progress = lambda: rows_read / table.metadata.row_group(start).num_rows
             else:
-                table = _open_arrow(self.file, stream)
+                table = open_arrow(self.file, stream)
                 root = root_column(table.column_names, field)
                 batches = table.select([root]).slice(start, end - start).to_batches(256)
             for batch in batches:
@@ -163,7 +163,7 @@ def _plan_columnar(file: CorpusFile, column: str | None, block_bytes: int) -> li
             rows = [table.metadata.row_group(start).num_rows for start, _ in spans]
             head = next(table.iter_batches(SAMPLED_RECORDS), None)
         else:
-            head = table = _open_arrow(file, stream)
+            head = table = open_arrow(file, stream)
             schema, spans = table.schema, _spans(len(table), max(1, len(table) * block_bytes // file.size))
             rows = [end - start for start, end in spans]
         column = choose_table_field(schema, head[:SAMPLED_RECORDS].to_pylist() if head else [], column, str(file))
@@ -175,7 +175,7 @@ def _spans(size: int, step: int) -> list[tuple[int, int]]:
     return [(start, min(start + step, size)) for start in range(0, size, step)]
 
 
-def _open_arrow(file: CorpusFile, stream: IO[bytes]) -> Any:
+def open_arrow(file: CorpusFile, stream: IO[bytes]) -> Any:
     import pyarrow as pa
 
     open_table = pa.ipc.open_file if stream.read(6) == b"ARROW1" else pa.ipc.open_stream

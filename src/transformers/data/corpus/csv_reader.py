@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import chain, islice
 
 from .documents import MAX_RECORD_CHARACTERS
-from .fields import choose_text_column, find_column
+from .fields import TEXT_FLAG, choose_text_column, find_column
 from .reading import CorpusFile, TextReader, open_text
 
 
@@ -30,7 +30,7 @@ class CsvLayout:
     column: int
 
     @classmethod
-    def detect(cls, file: CorpusFile, requested: str | None) -> "CsvLayout | None":
+    def detect(cls, file: CorpusFile, requested: str | None, flag: str = TEXT_FLAG) -> "CsvLayout | None":
         """Find the delimiter and the header. A file without any row gives `None`."""
         csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
         with open_text(file) as reader:
@@ -52,7 +52,7 @@ class CsvLayout:
         body = [row for row in csv.reader(lines[line:], delimiter=delimiter) if len(row) == len(header)]
         textual = [name for name, *cells in zip(header, *body) if not all(map(_NUMBER.fullmatch, cells))]
         textual += [name for name in header if len(header) == 1 or find_column([name], requested or "text")]
-        column = choose_text_column(header, list(dict.fromkeys(textual)), requested, str(file))
+        column = choose_text_column(header, list(dict.fromkeys(textual)), requested, str(file), flag)
         return cls(delimiter, line, tuple(header), header.index(column))
 
     def read(self, reader: TextReader) -> Iterator[str]:

@@ -7,6 +7,7 @@ from typing import Any
 
 
 SAMPLED_RECORDS = 100
+TEXT_FLAG = "--text_column_name"
 _MAX_DEPTH = 8
 
 
@@ -19,7 +20,9 @@ def find_column(columns: Iterable[str], name: str) -> str | None:
     return matches[0] if len(matches) == 1 else None
 
 
-def choose_text_column(columns: Sequence[str], textual: Sequence[str], requested: str | None, where: str) -> str:
+def choose_text_column(
+    columns: Sequence[str], textual: Sequence[str], requested: str | None, where: str, flag: str = TEXT_FLAG
+) -> str:
     """Pick the column to read among `columns`, of which those in `textual` hold strings. Errors say `where` they are."""
     column = find_column(columns, requested or "text")
     if column is None and requested is None and len(textual) == 1:
@@ -36,7 +39,7 @@ def choose_text_column(columns: Sequence[str], textual: Sequence[str], requested
     else:
         problem = f"Cannot tell which column of {where} holds the text."
     listing = ", ".join(repr(name[:60]) for name in columns[:50])
-    raise ValueError(f"{problem} Its columns are: {listing}. Name the right one with --text_column_name.")
+    raise ValueError(f"{problem} Its columns are: {listing}. Name the right one with {flag}.")
 
 
 def _items(value: Any) -> Iterable[Any]:

@@ -29,14 +29,9 @@ class JsonLayout:
 
     @classmethod
     def detect(cls, file: CorpusFile, requested: str | None) -> "JsonLayout":
-        # The suffix does not tell: C4, for one, keeps JSON Lines in `.json` files.
+        by_line = has_a_record_a_line(file)
         with open_text(file) as reader:
-            lines = filter(str.strip, iter(lambda: reader.readline(MAX_RECORD_CHARACTERS), ""))
-            first, second = next(lines, ""), next(lines, "")
-        is_cut = len(first) == MAX_RECORD_CHARACTERS
-        by_line = file.suffix != ".json" if is_cut else bool(second and _RECORD.fullmatch(first))
-        with open_text(file) as reader:
-            sample = [record for _, record in islice(_records(reader, by_line), SAMPLED_RECORDS)]
+            sample = [record for _, record in islice(json_records(reader, by_line), SAMPLED_RECORDS)]
         if not (records := [record for record in sample if isinstance(record, dict)]):
             return cls(by_line, None, frozenset())
         column = choose_field(records, requested, str(file))
@@ -45,7 +40,7 @@ class JsonLayout:
 
     def read(self, reader: TextReader) -> Iterator[str | None]:
         column = self.column or "text"
-        for line, record in _records(reader, self.one_record_a_line):
+        for line, record in json_records(reader, self.one_record_a_line):
             is_object = isinstance(record, dict)
             # Some writers leave null fields out. But text under a new name would be lost.
             if is_object and not find_column(record, column) and not record.keys() <= self.known_columns:
@@ -61,7 +56,16 @@ class JsonLayout:
                 yield text if isinstance(text, str) else None
 
 
-def _records(reader: TextReader, by_line: bool) -> Iterator[tuple[int, Any]]:
+def has_a_record_a_line(file: CorpusFile) -> bool:
+    """The suffix does not tell: C4, for one, keeps JSON Lines in `.json` files."""
+    with open_text(file) as reader:
+        lines = filter(str.strip, iter(lambda: reader.readline(MAX_RECORD_CHARACTERS), ""))
+        first, second = next(lines, ""), next(lines, "")
+    is_cut = len(first) == MAX_RECORD_CHARACTERS
+    return file.suffix != ".json" if is_cut else bool(second and _RECORD.fullmatch(first))
+
+
+def json_records(reader: TextReader, by_line: bool) -> Iterator[tuple[int, Any]]:
     """Top-level values and the items of top-level arrays, each with the line on which that value starts."""
     for line, text in enumerate(reader.records() if by_line else [reader.read(MAX_JSON_CHARACTERS + 1)], 1):
         if len(text) > MAX_JSON_CHARACTERS:

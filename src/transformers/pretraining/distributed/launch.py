@@ -53,3 +53,8 @@ def launch_processes(flags: Flags) -> TrainingArguments:
     _use_fresh_store()
     flags = for_this_machine(flags)
     return TrainingArguments(DEFAULT_OUTPUT_DIR, **{name: flags[name] for name in _LAUNCH_FLAGS if name in flags})
+
+
+def disconnect_processes() -> None:
+    if distributed.is_available() and distributed.is_initialized():
+        distributed.destroy_process_group()

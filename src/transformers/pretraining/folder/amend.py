@@ -44,7 +44,7 @@ _FIXED = {
     "do_train": "a resume trains",
 }
 # Flags that start like this change how a run goes about its work, and not its result.
-_HOW = (
+HOW_FLAGS = (
     "cache_dir",
     "dataloader_num",
     "dataloader_p",
@@ -178,7 +178,7 @@ class Amendment:
             )
         for name, (old, new) in self.changes.items():
             is_idle = name in hardware_flags(self.earlier.plan | self.plan)
-            if not is_idle and not name.startswith(_HOW if is_finished else (*_HOW, *_AFTER_TRAINING)):
+            if not is_idle and not name.startswith(HOW_FLAGS if is_finished else (*HOW_FLAGS, *_AFTER_TRAINING)):
                 raise ValueError(
                     f"{_told(name, old, new)}, but the run in {self.home} has done all its steps. Raise --max_steps "
                     "too, or name an earlier checkpoint. To score the model again, pass --model_name_or_path and "

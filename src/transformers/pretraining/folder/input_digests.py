@@ -90,12 +90,12 @@ class InputDigests:
         self._cache = cache_folder(flags.get("cache_dir"))
         is_streamed = bool(flags.get("streaming"))
 
-        self._add_code("model's code", CodeDigest(*replaced_model_code()))
+        self.add_code("model's code", CodeDigest(*replaced_model_code()))
         for name in CODE:
             if code := inputs.code(name, flags):
-                self._add_code(name, CodeDigest(code), code)
+                self.add_code(name, CodeDigest(code), code)
         if (model := inputs.model) is not None:
-            self._add_code("model", CodeDigest(model), type(model))
+            self.add_code("model", CodeDigest(model), type(model))
             self.exact["weights"] = _weights_digest(model)
             self._format_2.add_weights(model)
         for name in ("train_dataset", "eval_dataset"):
@@ -156,7 +156,7 @@ class InputDigests:
         except Exception:  # Loading it will say what is wrong, unless it is in the cache.
             self.exact["dataset_name"] = uuid4().hex
 
-    def _add_code(self, name: str, found: CodeDigest, code: Any = None) -> None:
+    def add_code(self, name: str, found: CodeDigest, code: Any = None) -> None:
         self.steady[name] = found.steady
         files = filter(os.path.isfile, found.files)
         self.exact[name] = digest(found.exact, sorted(self._of_file(Path(file)) for file in files))

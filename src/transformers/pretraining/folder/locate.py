@@ -1,8 +1,6 @@
 """Decides where a command writes, and what is left for it to do there. It deletes nothing and replaces nothing."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import count
 from pathlib import Path
 
 from ...trainer_resume.checkpoints import check_checkpoint, find_whole_checkpoint
@@ -11,14 +9,12 @@ from ..settings.defaults import DEFAULT_OUTPUT_DIR, with_defaults
 from ..settings.flags import Flags, hardware_flags, without
 from ..settings.inputs import Inputs
 from .amend import Amendment
+from .free_folders import HOLDS_A_RUN, IN_USE, alternatives, claim, existing_alternatives
 from .input_digests import InputDigests
 from .names import (
-    RECORD_NAME,
-    RESULT_NAMES,
     STATE_NAME,
     checkpoint_step,
     checkpoints_in,
-    is_output_file,
     relative_path,
 )
 from .record import RunRecord
@@ -26,9 +22,8 @@ from .run_folder import RunFolder, find_damaged_result, saves_in
 from .start import Start, saved_step, start_anew
 
 
-_HOLDS_A_RUN, _IN_USE = "holds an earlier run", "is in use by a run that is still going"
 _OVERWRITE = " To write there anyway, pass --overwrite_output_dir."
-_WAYS_IN = {_IN_USE: "", _HOLDS_A_RUN: f" To continue that run, pass --resume_from_checkpoint true.{_OVERWRITE}"}
+_WAYS_IN = {IN_USE: "", HOLDS_A_RUN: f" To continue that run, pass --resume_from_checkpoint true.{_OVERWRITE}"}
 
 
 @dataclass
@@ -54,39 +49,6 @@ def _absolute(path: str) -> Path:
 
 def _are_alike(before: Flags, now: Flags) -> bool:
     return without(before, hardware_flags(before)) == without(now, hardware_flags(now))
-
-
-def _alternatives(wanted: Path) -> Iterator[Path]:
-    """The siblings of `wanted`. Those of the working folder may be anybody's, so that one gets children."""
-    if Path.cwd().is_relative_to(wanted):
-        wanted = wanted / DEFAULT_OUTPUT_DIR
-        yield wanted
-    yield from (wanted.with_name(f"{wanted.name}-{number}") for number in count(2))
-
-
-def _existing_alternatives(wanted: Path) -> Iterator[Path]:
-    """With any gaps: one of them may have been deleted."""
-    base = wanted / DEFAULT_OUTPUT_DIR if Path.cwd().is_relative_to(wanted) else wanted
-    named = ((path.name.removeprefix(f"{base.name}-"), path) for path in base.parent.glob("*-*"))
-    numbered = sorted((int(rest), path) for rest, path in named if rest != path.name and rest.isdecimal())
-    return iter(dict.fromkeys([wanted, base, *(path for _, path in numbered)]))
-
-
-def _obstacle(folder: Path, record: RunRecord | None, trains: bool) -> str | None:
-    """Why a new run must not write into `folder`, as the end of a sentence."""
-    if folder.is_file():
-        return "is a file"
-    names = sorted(path.name for path in folder.glob("*") if is_output_file(path.name))
-    # A run that was cut off before its first checkpoint has nothing to lose.
-    begun = [name for name, files in record.checkpoints.items() if files is None] if record else []
-    saves = any(path.name not in begun for path in checkpoints_in(folder)) or saves_in(folder)
-    if not trains:
-        # A score takes the place of the last one, and can stand beside a model that is no run's.
-        names = [name for name in names if name in RESULT_NAMES and not (record and name in record.files)]
-        return _HOLDS_A_RUN if saves or names or (record and record.trains) else None
-    if saves or (names and record) or (record is None and (folder / RECORD_NAME).exists()):
-        return _HOLDS_A_RUN
-    return f"has files that a run would replace ({', '.join(names)})" if names else None
 
 
 class Locator:
@@ -130,8 +92,10 @@ class Locator:
             raise ValueError(f"--output_dir {self.wanted} is a file. Name a folder.")
         if self.resumed and self.resumed.checkpoint == self.wanted:
             raise ValueError(f"--output_dir {self.wanted} is the checkpoint to resume from. Name another folder.")
+        if self.resumed and (record := self.folder(self.resumed.home).found) and record.kind != "pretraining":
+            raise ValueError(f"{self.resumed.home} is a fine-tuning run. Its own `finetune` command continues it.")
         outdated = []
-        for folder in map(self.folder, _existing_alternatives(self.wanted)):
+        for folder in map(self.folder, existing_alternatives(self.wanted)):
             if (record := folder.found) and self._has_this_command(folder.path, record):
                 if changed := self._changed_inputs(folder.path, record):
                     outdated.append((folder, record, changed))
@@ -148,7 +112,7 @@ class Locator:
 
     def _has_this_command(self, path: Path, record: RunRecord) -> bool:
         inputs = self.inputs
-        if record.stage == "checkpoint" or not record.trains or record.objects != inputs.objects:
+        if record.stage == "checkpoint" or not record.pretrains or record.objects != inputs.objects:
             return False
         if path != self.wanted and record.asked_for != self.wanted.name:
             return False
@@ -251,9 +215,9 @@ class Locator:
             checkpoint = self._checkpoint(point)
         trains = bool(point) or with_defaults(self.inputs.run_flags, self.inputs.objects)["do_train"]
         path, replaces = self.wanted, self.overwrites and not self.resumes_in_place
-        if why := self._claim(path, trains, replaces):
+        if why := claim(self.folder(path), trains, replaces):
             replaces = False
-            path = next(each for each in _alternatives(self.wanted) if not self._claim(each, trains, replaces))
+            path = next(each for each in alternatives(self.wanted) if not claim(self.folder(each), trains, replaces))
             warn(f"{self.wanted} {why}, so this run writes to {path}.{_WAYS_IN.get(why, _OVERWRITE)}")
         self.folder(path).settle(self.folder(path).found)
         if replaces and trains:
@@ -264,20 +228,6 @@ class Locator:
             record.branched_from = relative_path(checkpoint, path)
             say(f"Continuing from {checkpoint}, in {path}.")
         return replace(start, record=record, replaces=replaces)
-
-    def _claim(self, path: Path, trains: bool, replaces: bool) -> str | None:
-        """Locks `path` for a new run, or says why not."""
-        folder = self.folder(path)
-        may_be_running = folder.found is not None and folder.found.stage != "finished"
-        if not replaces and not may_be_running and (obstacle := _obstacle(path, folder.found, trains)):
-            return obstacle
-        if not folder.lock():
-            return _IN_USE
-        # Another run may have come and gone between the look and the lock.
-        if not replaces and (obstacle := _obstacle(path, folder.found, trains)):
-            folder.release()
-            return obstacle
-        return None
 
     def _spare_inputs(self, path: Path) -> None:
         for name, value in self.inputs.run_flags.items():

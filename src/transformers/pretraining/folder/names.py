@@ -15,6 +15,9 @@ STATE_NAME = "trainer_state.json"
 RESULT_NAMES = ("train_results.json", "eval_results.json", "test_results.json", "all_results.json")
 WORK_NAME = "_run"
 EARLIER_NAME = "_earlier"
+# In `_run`, the folder of one of a fine-tuning run's trainings.
+TRIAL_PREFIX = "trial-"
+PREDICTION_NAMES = {split: f"{split}_predictions.jsonl" for split in ("validation", "test")}
 
 _CHECKPOINT = re.compile(r"(?:_replaced-)?checkpoint-(\d+)")
 _MODEL_FILE = re.compile(
@@ -49,7 +52,8 @@ def relative_path(path: str | Path, start: str | Path = os.curdir) -> str:
 
 def is_output_file(name: str) -> bool:
     """Whether a run that ends may put a file of this name into its folder."""
-    return name in (CARD_NAME, PLOT_NAME, STATE_NAME, *RESULT_NAMES) or bool(_MODEL_FILE.fullmatch(name))
+    fixed = (CARD_NAME, PLOT_NAME, STATE_NAME, *RESULT_NAMES, *PREDICTION_NAMES.values())
+    return name in fixed or bool(_MODEL_FILE.fullmatch(name))
 
 
 def is_written_by_a_run(path: Path) -> bool:

@@ -41,6 +41,7 @@ class RunRecord:
         files (`dict`): The checksum of each file that the run put into its folder, or `None` if it is not known.
         checkpoints (`dict`): The files of each checkpoint that the run wrote, or `None` while its save is not over.
         pending (`dict`): File operations that have been decided on, and may not all be done. See `RunFolder.settle`.
+        kind (`str`): Whether `pretrain` or `finetune` made the run.
     """
 
     flags: Flags
@@ -64,11 +65,16 @@ class RunRecord:
     early_digests_time: int = 0
     trained_text: list[str] = field(default_factory=list)
     checkpoints: dict[str, list[str] | None] = field(default_factory=dict)
+    kind: Literal["pretraining", "finetuning"] = "pretraining"
 
     @property
     def trains(self) -> bool:
         """Whether the run trains a model, rather than only scoring one."""
         return bool(self.plan.get("do_train"))
+
+    @property
+    def pretrains(self) -> bool:
+        return self.trains and self.kind == "pretraining"
 
     def save(self, folder: Path) -> None:
         content = {"format_version": FORMAT_VERSION, **asdict(self)}

@@ -14,6 +14,7 @@ from dataclasses import replace
 from functools import cached_property
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 from filelock import BaseFileLock
 
@@ -218,7 +219,7 @@ class RunFolder:
         _remove(self.staging)
         self.staging.mkdir()
 
-    def stage_results(self, split: str, metrics: dict[str, float]) -> None:
+    def stage_results(self, split: str, metrics: dict[str, Any]) -> None:
         text = json.dumps(metrics, indent=4, sort_keys=True)
         (self.staging / f"{split}_results.json").write_text(text, encoding="utf-8")
 

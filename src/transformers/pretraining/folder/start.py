@@ -111,7 +111,7 @@ def first_origin(flags: Flags, inputs: Inputs) -> EarlierRun | None:
     """The run that made the model to start from, if that is a local one."""
     name = inputs.model.name_or_path if "pretrained_model" in inputs.objects else flags.get("model_name_or_path")
     record = RunRecord.peek(home := Path(name).expanduser()) if name else None
-    return EarlierRun(record, home.resolve(), found_again(record, home)) if record and record.trains else None
+    return EarlierRun(record, home.resolve(), found_again(record, home)) if record and record.pretrains else None
 
 
 def _check_transform(origin: EarlierRun, record: RunRecord, contents: InputDigests) -> None:

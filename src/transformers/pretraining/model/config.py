@@ -1,5 +1,6 @@
 """Changes a config as `--config_overrides` says, and refuses one that cannot be trained."""
 
+import math
 from typing import Any
 
 import psutil
@@ -85,6 +86,15 @@ def check_memory(parameters: int) -> None:
             f"The model's weights alone take {4 * parameters / 2**30:,.0f} GiB, and this machine has "
             f"{memory / 2**30:,.0f} GiB of memory. Choose a smaller config, or check --config_overrides."
         )
+
+
+def most_positions(config: PreTrainedConfig, side: str) -> float:
+    """The tokens that the `"encoder"` or the `"decoder"` can take."""
+    names = ("max_position_embeddings", f"max_{side}_position_embeddings")
+    most = min(getattr(part, name, None) or math.inf for part in all_configs(config) for name in names)
+    # ProphetNet counts from after its padding id, and its decoder looks one position ahead.
+    is_offset = side == "decoder" and config.model_type == "prophetnet"
+    return most - (config.pad_token_id or 0) - 2 if is_offset else most
 
 
 def check_positions(config: PreTrainedConfig, longest: int) -> None:

@@ -16,6 +16,7 @@ from ..model.token_ids import vocabulary_size
 from ..objectives.catalog import kind_of, noise_defaults
 from ..settings.flags import Flags, spell, without
 from ..settings.plan import Plan
+from .markdown import block, code
 
 
 # They belong to one person's machine or account.
@@ -70,26 +71,12 @@ biases. It was measured only as shown here.
 """
 
 
-def _fence(text: str, least: int) -> str:
-    return "`" * max(least, *(len(run) + 1 for run in re.findall("`*", text)))
-
-
-def _code(value: object) -> str:
-    text = " ".join(str(value).splitlines())
-    padding = " " if "`" in text else ""
-    return f"{_fence(text, 1)}{padding}{text}{padding}{_fence(text, 1)}"
-
-
-def _block(language: str, text: str) -> str:
-    return f"{_fence(text, 3)}{language}\n{text}\n{_fence(text, 3)}"
-
-
-def _invocation(flags: Flags, objects: dict[str, str]) -> str:
+def invocation(flags: Flags, objects: dict[str, str], command: str = "pretrain") -> str:
     if not objects:
-        return f"transformers pretrain {spell(flags)}".strip()
+        return f"transformers {command} {spell(flags)}".strip()
     arguments = [f"{name.removeprefix('pretrained_')}=...,  # {json.dumps(text)}" for name, text in objects.items()]
     arguments += [f"{name}={value!r}," for name, value in flags.items()]
-    return "\n    ".join(["transformers.pretrain(", *arguments]) + "\n)"
+    return "\n    ".join([f"transformers.{command}(", *arguments]) + "\n)"
 
 
 def _how_to_repeat(record: RunRecord) -> str:
@@ -97,17 +84,17 @@ def _how_to_repeat(record: RunRecord) -> str:
     for index, (step, flags) in enumerate(record.history):
         place = {"output_dir": "repeated"}
         place |= {"resume_from_checkpoint": f"repeated/checkpoint-{step}"} if index else {}
-        steps.append(_invocation(without(flags, _PERSONAL) | place, record.objects))
+        steps.append(invocation(without(flags, _PERSONAL) | place, record.objects))
     changed = " Its flags, text or code changed on the way, so each further command goes on from that step."
     lead = f"This repeats the run.{changed if len(steps) > 1 else ''}"
-    return f"{lead}\n\n{_block('python' if record.objects else 'bash', chr(10).join(steps))}"
+    return f"{lead}\n\n{block('python' if record.objects else 'bash', chr(10).join(steps))}"
 
 
-def _on_the_hub(name: str | None) -> list[str] | None:
+def on_the_hub(name: str | None) -> list[str] | None:
     return [name] if name and re.fullmatch(r"[\w.-]+/[\w.-]+", name) and not Path(name).exists() else None
 
 
-def _loading(model: Any, auto_class: str) -> str:
+def loading_code(model: Any, auto_class: str) -> str:
     code = f'from transformers import {auto_class}, AutoTokenizer\n\nfolder = "path/to/this/model"\n'
     code += "tokenizer = AutoTokenizer.from_pretrained(folder)\n"
     if hasattr(model.config, "auto_map"):
@@ -123,12 +110,12 @@ def _facts(plan: Plan, record: RunRecord, text: PreparedText) -> list[str]:
     precision = "bf16" if args.bf16 else "fp16" if args.fp16 else "fp32"
     noise_flags = {name: getattr(noise, name) for name in noise_defaults(noise.objective)}
     return [
-        f"Text: {_code(text.name)}" + (f", passed through {_code(transform)}" if transform else ""),
-        *(f"Source: {_code(each.name)}, with {each.share:.1%} of the tokens" for each in text.rows.shares),
-        *([f"Noise: {_code(spell(noise_flags))}"] if noise_flags else []),
-        *([f"Initial values: {_code('--init tuned')}"] if plan.model.init == "tuned" else []),
+        f"Text: {code(text.name)}" + (f", passed through {code(transform)}" if transform else ""),
+        *(f"Source: {code(each.name)}, with {each.share:.1%} of the tokens" for each in text.rows.shares),
+        *([f"Noise: {code(spell(noise_flags))}"] if noise_flags else []),
+        *([f"Initial values: {code('--init tuned')}"] if plan.model.init == "tuned" else []),
         f"Length: {record.step:,} steps of {plan.step_rows:,} rows of up to {noise.max_seq_length:,} input tokens",
-        f"Optimizer: {_code(plan.optimizer_flags)}",
+        f"Optimizer: {code(plan.optimizer_flags)}",
         f"Hardware: {args.world_size} process(es) on {args.device.type}, in {precision}",
         "Software: " + ", ".join(f"{name} {version(name)}" for name in ("transformers", "torch", "datasets")),
     ]
@@ -145,21 +132,21 @@ def write_card(
     header = ModelCardData(
         library_name="transformers",
         tags=[model.config.model_type, "pretraining", *([tag] if tag else [])],
-        base_model=_on_the_hub(plan.model.model_name_or_path),
-        datasets=_on_the_hub(plan.corpus.dataset_name),
+        base_model=on_the_hub(plan.model.model_name_or_path),
+        datasets=on_the_hub(plan.corpus.dataset_name),
     )
     ModelCard.from_template(
         header,
         template_str=_TEMPLATE,
-        code=_code,
+        code=code,
         name=Path(plan.training.output_dir or "").name,
         class_name=own_class(model).__name__,
         parameters=f"{model.num_parameters():,}",
         vocabulary=f"{vocabulary_size(model.config):,}",
         origin=record.flags.get("model_name_or_path") or record.objects.get("pretrained_model"),
-        objective=objective.name if tag else _code(objective.name),
+        objective=objective.name if tag else code(objective.name),
         uses=objective.uses(),
-        loading=_block("python", _loading(model, plan.family.architecture.auto_class.__name__)),
+        loading=block("python", loading_code(model, plan.family.architecture.auto_class.__name__)),
         facts=_facts(plan, record, text),
         how_to_repeat=_how_to_repeat(record),
         results=results,

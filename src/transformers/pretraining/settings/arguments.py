@@ -6,29 +6,29 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 
-def _flag(default: Any, help: str) -> Any:
+def flag(default: Any, help: str) -> Any:
     return field(default=default, metadata={"help": help})
 
 
 @dataclass(frozen=True)
 class ModelArguments:
-    model_name_or_path: str | None = _flag(None, "Continue pretraining these weights.")
-    config_name: str | None = _flag(None, "Start from random weights of this config.")
-    model_type: str | None = _flag(None, "Without a config, use this type's default one, such as t5's or bart's.")
-    config_overrides: str | None = _flag(None, "Changes to the config, such as `d_model=256,dropout_rate=0.0`.")
-    model_class: str | None = _flag(None, "Build a model class of your own, named as `module:Class`.")
-    trust_remote_code: bool = _flag(False, "Run the code that the model's or the tokenizer's folder names.")
-    tokenizer_name: str | None = _flag(
+    model_name_or_path: str | None = flag(None, "Continue pretraining these weights.")
+    config_name: str | None = flag(None, "Start from random weights of this config.")
+    model_type: str | None = flag(None, "Without a config, use this type's default one, such as t5's or bart's.")
+    config_overrides: str | None = flag(None, "Changes to the config, such as `d_model=256,dropout_rate=0.0`.")
+    model_class: str | None = flag(None, "Build a model class of your own, named as `module:Class`.")
+    trust_remote_code: bool = flag(False, "Run the code that the model's or the tokenizer's folder names.")
+    tokenizer_name: str | None = flag(
         None, "The tokenizer to use. By default the pretrained model's; for a new model, one is trained on the corpus."
     )
-    cache_dir: str | None = _flag(None, "Where to keep downloads and prepared text.")
-    token: str | None = _flag(None, "A Hub token, for private models and datasets.")
-    src_lang: str | None = _flag(None, "The text's language, for a tokenizer with codes such as mBART's de_DE.")
-    lossless_tokenizer: bool = _flag(False, "Train a tokenizer that gives back any text exactly, as code needs.")
-    special_tokens: list[str] | None = _flag(
+    cache_dir: str | None = flag(None, "Where to keep downloads and prepared text.")
+    token: str | None = flag(None, "A Hub token, for private models and datasets.")
+    src_lang: str | None = flag(None, "The text's language, for a tokenizer with codes such as mBART's de_DE.")
+    lossless_tokenizer: bool = flag(False, "Train a tokenizer that gives back any text exactly, as code needs.")
+    special_tokens: list[str] | None = flag(
         None, "Tokens that the new tokenizer never splits, such as `'<de>' '<hu>'`."
     )
-    init: Literal["tuned", "stock"] = _flag(
+    init: Literal["tuned", "stock"] = flag(
         "tuned",
         "How a new model is initialized. `tuned` learns to use its input sooner; --init stock is the class's own way.",
     )
@@ -41,48 +41,48 @@ class ModelArguments:
 
 @dataclass(frozen=True)
 class ObjectiveArguments:
-    objective: str | None = _flag(
+    objective: str | None = flag(
         None,
         "span, ul2, prefix_lm, bart, or your own as `module:Class`. By default span for T5-like models, and else bart.",
     )
-    max_seq_length: int = _flag(
+    max_seq_length: int = flag(
         512, "Input tokens per sequence, after masking. The tiny model uses 64, and a local run keeps its own."
     )
-    mlm_probability: float | None = _flag(None, "The share of tokens to mask: 0.15 for span, and 0.3 for bart.")
-    mean_noise_span_length: float | None = _flag(None, "For span, the mean length of a masked span: 3.")
-    poisson_lambda: float | None = _flag(None, "For bart, the mean length of a masked span: 3.")
-    permute_sentence_ratio: float | None = _flag(None, "For bart, the share of a row's sentences to shuffle: 1.")
-    denoisers: list[str] | None = _flag(
+    mlm_probability: float | None = flag(None, "The share of tokens to mask: 0.15 for span, and 0.3 for bart.")
+    mean_noise_span_length: float | None = flag(None, "For span, the mean length of a masked span: 3.")
+    poisson_lambda: float | None = flag(None, "For bart, the mean length of a masked span: 3.")
+    permute_sentence_ratio: float | None = flag(None, "For bart, the share of a row's sentences to shuffle: 1.")
+    denoisers: list[str] | None = flag(
         None, "For ul2, each as PREFIX,SPAN,DENSITY,WEIGHT, such as '[NLU],3,0.15,4' '[S2S],tail,0.25,1'."
     )
 
 
 @dataclass(frozen=True)
 class RunArguments:
-    transform: str | None = _flag(None, "Pass all text through a function of your own, named as `module:function`.")
-    adafactor: bool = _flag(False, "Use the Flax script's optimizer: scaled Adafactor.")
-    z_loss: float = _flag(0.0, "The weight of T5's z-loss. T5 itself used 1e-4.")
-    fast_training: bool = _flag(True, "Use the fast training step. On a GPU it compiles, after a check.")
-    total_batch_size: int | None = _flag(
+    transform: str | None = flag(None, "Pass all text through a function of your own, named as `module:function`.")
+    adafactor: bool = flag(False, "Use the Flax script's optimizer: scaled Adafactor.")
+    z_loss: float = flag(0.0, "The weight of T5's z-loss. T5 itself used 1e-4.")
+    fast_training: bool = flag(True, "Use the fast training step. On a GPU it compiles, after a check.")
+    total_batch_size: int | None = flag(
         None, "Sequences per optimizer step on all devices together. It sets gradient accumulation."
     )
-    data_order: Literal["portable", "trainer"] = _flag(
+    data_order: Literal["portable", "trainer"] = flag(
         "portable", "`portable` gives the same batches on any hardware; `trainer` uses Trainer's data loader."
     )
-    stream_lanes: int | None = _flag(
+    stream_lanes: int | None = flag(
         None,
         "Into how many parts a stream is divided, best a multiple of the number of processes. By default it follows from the batch size.",
     )
-    save_minutes: float = _flag(0.0, "The minutes between checkpoints. With --save_steps, whichever comes first.")
-    prepare_only: bool = _flag(False, "Train the tokenizer and prepare the text, on the CPU, and stop there.")
-    overwrite_output_dir: bool = _flag(
+    save_minutes: float = flag(0.0, "The minutes between checkpoints. With --save_steps, whichever comes first.")
+    prepare_only: bool = flag(False, "Train the tokenizer and prepare the text, on the CPU, and stop there.")
+    overwrite_output_dir: bool = flag(
         False, "Replace a finished run in --output_dir. An unfinished one is continued or moved to `_earlier/`."
     )
-    embedding_rate: float | None = _flag(
+    embedding_rate: float | None = flag(
         None,
         "The token embeddings' absolute learning rate, as a multiple of --learning_rate. An untied T5 output layer's follows it.",
     )
-    peak_tflops: float | None = _flag(
+    peak_tflops: float | None = flag(
         None, "One device's peak TFLOP/s, to log utilization. Not needed for common GPUs."
     )
 
@@ -99,12 +99,12 @@ IDLE_FLAGS = {
 class FlaxArguments:
     """The Flax scripts' spellings of flags that [`TrainingArguments`] has too, and those that have no effect."""
 
-    evaluation_strategy: Literal["no", "steps", "epoch"] | None = _flag(None, "Same as --eval_strategy.")
-    dtype: Literal["float32", "bfloat16", "float16"] | None = _flag(None, "The precision to compute in.")
-    use_fast_tokenizer: bool = _flag(True, f"No effect: {IDLE_FLAGS['use_fast_tokenizer']}")
-    use_auth_token: bool = _flag(False, f"No effect: {IDLE_FLAGS['use_auth_token']}")
-    train_ref_file: str | None = _flag(None, f"No effect: {IDLE_FLAGS['train_ref_file']}")
-    validation_ref_file: str | None = _flag(None, f"No effect: {IDLE_FLAGS['validation_ref_file']}")
+    evaluation_strategy: Literal["no", "steps", "epoch"] | None = flag(None, "Same as --eval_strategy.")
+    dtype: Literal["float32", "bfloat16", "float16"] | None = flag(None, "The precision to compute in.")
+    use_fast_tokenizer: bool = flag(True, f"No effect: {IDLE_FLAGS['use_fast_tokenizer']}")
+    use_auth_token: bool = flag(False, f"No effect: {IDLE_FLAGS['use_auth_token']}")
+    train_ref_file: str | None = flag(None, f"No effect: {IDLE_FLAGS['train_ref_file']}")
+    validation_ref_file: str | None = flag(None, f"No effect: {IDLE_FLAGS['validation_ref_file']}")
 
 
 MILLION = 2**20

@@ -20,8 +20,10 @@ from .arguments import FlaxArguments, ModelArguments, ObjectiveArguments, RunArg
 
 
 Flags = dict[str, Any]
+# The dataclasses whose fields are a command's flags.
+Groups = tuple[Any, ...]
 
-GROUPS: tuple[Any, ...] = (
+GROUPS: Groups = (
     ModelArguments,
     CorpusArguments,
     ObjectiveArguments,
@@ -57,17 +59,17 @@ def _alternatives(hint: Any) -> tuple[Any, ...]:
 
 
 @cache
-def _types() -> dict[str, tuple[Any, ...]]:
+def _types(groups: Groups) -> dict[str, tuple[Any, ...]]:
     hints: dict[str, tuple[Any, ...]] = {}
-    for group in GROUPS:
+    for group in groups:
         declared = get_type_hints(group)
         hints |= {each.name: _alternatives(declared[each.name]) for each in fields(group) if each.init}
     return hints | {"fsdp": (bool, str), "resume_from_checkpoint": (bool, str)}
 
 
-def kinds_of(name: str) -> list[Any]:
+def kinds_of(name: str, groups: Groups) -> list[Any]:
     """The types that a flag can have, without their parameters."""
-    return [get_origin(hint) or hint for hint in _types().get(name, ())]
+    return [get_origin(hint) or hint for hint in _types(groups).get(name, ())]
 
 
 @cache
@@ -88,9 +90,9 @@ def part_of(flags: Mapping[str, Any], group: Any, **extra: Any) -> Any:
     return group(**{each.name: flags[each.name] for each in fields(group) if each.name in flags}, **extra)
 
 
-def unknown_flag(name: str) -> ValueError:
-    nearest = get_close_matches(name.replace("-", "_"), _types(), n=1)
-    advice = f"Did you mean --{nearest[0]}?" if nearest else "`transformers pretrain --help_all` lists them."
+def unknown_flag(name: str, groups: Groups) -> ValueError:
+    nearest = get_close_matches(name.replace("-", "_"), _types(groups), n=1)
+    advice = f"Did you mean --{nearest[0]}?" if nearest else "--help_all lists them."
     return ValueError(f"There is no flag --{name}. {advice}")
 
 
@@ -104,11 +106,11 @@ def _plain(value: Any) -> Any:
     return [_plain(each) for each in value] if isinstance(value, list | tuple) else value
 
 
-def _typed(name: str, value: Any) -> Any:
-    choices = [choice for hint in _types()[name] if get_origin(hint) is Literal for choice in get_args(hint)]
-    kinds = kinds_of(name)
+def _typed(name: str, value: Any, groups: Groups) -> Any:
+    hints, kinds = _types(groups)[name], kinds_of(name, groups)
+    choices = [choice for hint in hints if get_origin(hint) is Literal for choice in get_args(hint)]
     if list in kinds and (isinstance(value, list) or (isinstance(value, str) and str not in kinds)):
-        item = next((get_args(hint)[0] for hint in _types()[name] if get_origin(hint) is list), str)
+        item = next((get_args(hint)[0] for hint in hints if get_origin(hint) is list), str)
         items = value if isinstance(value, list) else [value]
         return [_converted(name, each, [float if item is float else str]) for each in items]
     return value if value in choices else _converted(name, value, kinds, choices)
@@ -134,15 +136,15 @@ def _converted(name: str, value: Any, kinds: list[Any], choices: Sequence[Any] =
     raise ValueError(f"--{name} must be {' or '.join(map(str, wanted)) or 'left out'}{given}.")
 
 
-def normalize(flags: Mapping[str, Any]) -> Flags:
+def normalize(flags: Mapping[str, Any], groups: Groups = GROUPS) -> Flags:
     """`flags` in JSON's types, and without those that are `None`. An unknown name or a wrong type is a `ValueError`."""
     normal = {}
     for name, value in flags.items():
-        if name not in _types():
-            raise unknown_flag(str(name))
+        if name not in _types(groups):
+            raise unknown_flag(str(name), groups)
         if value is not None:
             try:
-                normal[name] = json.loads(json.dumps(_typed(name, _plain(value))))
+                normal[name] = json.loads(json.dumps(_typed(name, _plain(value), groups)))
             except TypeError:
                 raise ValueError(
                     f"--{name} must be made of text and numbers, so that the run can record it."

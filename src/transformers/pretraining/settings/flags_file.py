@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from .flags import Flags, kinds_of
+from .flags import GROUPS, Flags, Groups, kinds_of
 
 
 FILE_SUFFIXES = (".json", ".yaml", ".yml")
@@ -63,19 +63,19 @@ def _words(name: str, node: yaml.Node, kinds: list[Any]) -> Any:
     return node.value.split() if is_several and " " in node.value else node.value
 
 
-def _parse(content: bytes, is_json: bool) -> Any:
+def _parse(content: bytes, is_json: bool, groups: Groups) -> Any:
     if is_json:
         return json.loads(content, object_pairs_hook=_json_object)
     if isinstance(root := yaml.compose(content, yaml.SafeLoader), yaml.MappingNode):
-        return {name: _words(name, node, kinds_of(name)) for name, node in _items(root)}
+        return {name: _words(name, node, kinds_of(name, groups)) for name, node in _items(root)}
     return None
 
 
-def read_flags_file(path: str | os.PathLike) -> Flags:
+def read_flags_file(path: str | os.PathLike, groups: Groups = GROUPS) -> Flags:
     """The flags in a JSON or YAML file, for `normalize`."""
     file = Path(path).expanduser()
     try:
-        content = _parse(file.read_bytes(), file.suffix.lower() == ".json")
+        content = _parse(file.read_bytes(), file.suffix.lower() == ".json", groups)
     except (RecursionError, ValueError, yaml.YAMLError) as error:
         raise ValueError(f"Cannot read the flags in {path}: {error}") from None
     if not isinstance(content, dict):

@@ -74,7 +74,7 @@ def _scale_setting(optim_args: str | None) -> bool | None:
         raise ValueError(f"`scale_parameter` in --optim_args must be {error}.") from None
 
 
-def _scales_its_steps(flags: Mapping[str, Any]) -> bool:
+def scales_its_steps(flags: Mapping[str, Any]) -> bool:
     """Whether the optimizer's steps are relative to each tensor's size, which T5 needs."""
     return flags["optim"] == "adamw_rms" or (flags["optim"] in RECIPES and bool(_scale_setting(flags["optim_args"])))
 
@@ -82,7 +82,7 @@ def _scales_its_steps(flags: Mapping[str, Any]) -> bool:
 def takes_tuned_recipe(flags: Mapping[str, Any], family: Family) -> bool:
     """Whether the optimizer and the initial values are those that `TUNED_SETTINGS` were found with."""
     is_tuned = flags.get("init") == "tuned" and family.has_uneven_scales
-    return is_tuned and flags["optim"] in EMBEDDING_RATES and _scales_its_steps(flags)
+    return is_tuned and flags["optim"] in EMBEDDING_RATES and scales_its_steps(flags)
 
 
 def recipe(flags: Mapping[str, Any], has_weights: bool, family: Family, work: Workload | None = None) -> Flags:
@@ -105,7 +105,7 @@ def recipe(flags: Mapping[str, Any], has_weights: bool, family: Family, work: Wo
     chosen = {"optim": optim, "optim_args": optim_args or None}
 
     settings = {}
-    if _scales_its_steps(chosen):
+    if scales_its_steps(chosen):
         settings = RECIPES[optim] | ({"learning_rate": CONTINUED_RATE} if has_weights else {})
     elif not family.has_uneven_scales and (optim == "muon" or "optim" not in flags):
         settings = _EVEN_RECIPE | _even_rate(has_weights, work)

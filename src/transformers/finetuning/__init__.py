@@ -1,0 +1,1 @@
+"""Fine-tuning a pretrained model on a labelled task, and comparing the results."""

@@ -1,0 +1,153 @@
+"""One training for each learning rate and seed. Each is kept in the run's folder, so none is done twice."""
+
+import json
+import math
+import shutil
+import time
+from collections.abc import Callable
+from copy import deepcopy
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..data.data_collator import DataCollatorForSeq2Seq, DataCollatorWithPadding
+from ..pretraining.console import say
+from ..pretraining.distributed.group import Processes
+from ..pretraining.model.build import load_weights
+from ..pretraining.report.log_lines import Bars
+from ..pretraining.settings.flags import Flags, part_of
+from ..pretraining.training.callbacks import non_finite_guard
+from ..trainer import DEFAULT_PROGRESS_CALLBACK
+from ..trainer_callback import PrinterCallback, TrainerCallback
+from ..trainer_non_finite import NonFiniteLossError
+from ..trainer_resume.checkpoints import find_whole_checkpoint
+from ..trainer_seq2seq import Seq2SeqTrainer
+from ..trainer_utils import set_seed
+from ..training_args_seq2seq import Seq2SeqTrainingArguments
+from ..utils.durable_files import sync, write_durably
+from .task import Task
+
+
+@dataclass(frozen=True)
+class Trial:
+    """The `score`, the `loss` and the `predictions` are on the validation rows. One that diverged has none."""
+
+    rate: float
+    seed: int
+    seconds: float
+    score: float = -math.inf
+    loss: float = math.inf
+    predictions: list[str] = field(default_factory=list)
+
+    @property
+    def merit(self) -> tuple[float, float]:
+        """The loss decides between equal scores, as when no answer is exactly right yet."""
+        return self.score, -self.loss
+
+    def __str__(self) -> str:
+        result = f"validation score {self.score:.1f}, loss {self.loss:.3f}" if self.predictions else "diverged"
+        return f"Learning rate {self.rate:g}, seed {self.seed}: {result}"
+
+
+@dataclass
+class Trials:
+    """
+    Attributes:
+        stem (`Path`): How the path of each one's folder begins. It changes with all that they depend on.
+        new_model (`Callable`): Gives the model to start from.
+        done (`dict`): Those that have been asked for, by their rate and seed.
+    """
+
+    stem: Path
+    plan: Flags
+    task: Task
+    new_model: Callable[[], Any]
+    processes: Processes
+    callbacks: list[TrainerCallback]
+    done: dict[tuple[float, int], Trial] = field(default_factory=dict)
+
+    def _folder(self, rate: float, seed: int) -> Path:
+        return self.stem.with_name(f"{self.stem.name}-{rate:g}-{seed}")
+
+    def _kept(self, path: Path, compute: Callable[[], Any]) -> Any:
+        if (text := self.processes.first(lambda: path.read_bytes() if path.is_file() else None)) is None:
+            text = json.dumps(compute()).encode()
+            self.processes.first(lambda: write_durably(path, text))
+        return json.loads(text)
+
+    def train(self, rate: float, seed: int) -> Trial:
+        if (rate, seed) not in self.done:
+            path = self._folder(rate, seed) / "validation.json"
+            self.done[rate, seed] = Trial(**self._kept(path, lambda: asdict(self._train(rate, seed))))
+            say(str(self.done[rate, seed]))
+            self.processes.first(self._tidy)
+        return self.done[rate, seed]
+
+    def test(self, trial: Trial) -> list[str]:
+        """Its predictions for the test rows."""
+
+        def predict() -> list[str]:
+            trainer = self._trainer(self.model_of(trial), trial.rate, trial.seed)
+            trainer.data_collator = DataCollatorWithPadding(self.task.tokenizer)
+            return self._predict(trainer, "test")[0]
+
+        return self._kept(self._folder(trial.rate, trial.seed) / "test.json", predict)
+
+    def model_of(self, trial: Trial) -> Any:
+        if not any((folder := self._folder(trial.rate, trial.seed) / "model").glob("*.safetensors")):
+            raise ValueError(f"{folder} has lost its weights. Delete {folder.parent}, and run the command again.")
+        load_weights(model := self.new_model(), folder)
+        return model.eval()
+
+    def _tidy(self) -> None:
+        """Only the best model of each seed is needed."""
+        for trial in self.done.values():
+            is_beaten = any(other.seed == trial.seed and other.merit > trial.merit for other in self.done.values())
+            for path in self._folder(trial.rate, trial.seed).glob("*/"):
+                if path.is_dir() and (is_beaten or path.name != "model"):
+                    shutil.rmtree(path)
+
+    def _trainer(self, model: Any, rate: float, seed: int) -> Any:
+        own = {"output_dir": str(self._folder(rate, seed)), "learning_rate": rate, "seed": seed}
+        # A `forward` of one's own need not name its arguments.
+        fixed = {"predict_with_generate": True, "remove_unused_columns": False, "label_names": ["labels"]}
+        args = part_of(deepcopy(self.plan) | own | fixed, Seq2SeqTrainingArguments)
+        trainer = Seq2SeqTrainer(
+            model,
+            args,
+            DataCollatorForSeq2Seq(self.task.tokenizer, model),
+            self.task.examples["train"],  # type: ignore[arg-type]
+            processing_class=self.task.tokenizer,
+            callbacks=[non_finite_guard(args), *self.callbacks],
+        )
+        if "logging_steps" not in self.plan:
+            trainer.remove_callback(PrinterCallback if args.disable_tqdm else DEFAULT_PROGRESS_CALLBACK)
+            if not args.disable_tqdm:
+                trainer.add_callback(Bars())
+        return trainer
+
+    def _train(self, rate: float, seed: int) -> Trial:
+        folder, start = self._folder(rate, seed), time.monotonic()
+        set_seed(seed)
+        trainer = self._trainer(model := self.new_model(), rate, seed)
+        # Before a checkpoint's weights are loaded, so that a resume finds the same groups.
+        trainer.create_optimizer()
+        try:
+            trainer.train(resume_from_checkpoint=self.processes.first(lambda: find_whole_checkpoint(folder)))
+        except NonFiniteLossError:
+            return Trial(rate, seed, time.monotonic() - start)
+        if self.processes.rank == 0:
+            model.save_pretrained(folder / "model")
+            sync(*(folder / "model").glob("*.*"))
+        predictions, loss = self._predict(trainer, "validation")
+        score = self.task.metric(predictions, self.task.targets("validation"))
+        return Trial(rate, seed, time.monotonic() - start, score, loss if loss == loss else math.inf, predictions)
+
+    def _predict(self, trainer: Any, split: str) -> tuple[list[str], float]:
+        """In the order of their lengths, which needs the least padding."""
+        examples = self.task.examples[split]
+        order = sorted(range(len(examples)), key=lambda index: -len(examples[index]["input_ids"]))
+        output = trainer.predict([examples[index] for index in order])
+        # Several processes fill their last batches up with repeats.
+        texts = dict(zip(order, self.task.decode(output.predictions[: len(order), 1:].tolist()), strict=True))
+        return [texts[index] for index in range(len(examples))], output.metrics.get("test_loss", math.nan)
