@@ -47,7 +47,7 @@ def has_bart_layers(model: Any) -> bool:
 def _look_near(attention: Any, waves: torch.Tensor, position: slice, is_decoder: bool) -> None:
     """Keys are positions, and a query is its position turned to the neighbour's. The decoder's is not turned."""
     heads, size = attention.num_heads, 2 * len(waves)
-    peaks = (_DECODER_PEAK if is_decoder else _ENCODER_PEAK) * head_sharpness(heads)
+    peaks = (_DECODER_PEAK if is_decoder else _ENCODER_PEAK) * head_sharpness(heads, is_decoder)
     for head, (peak, side) in enumerate(zip(peaks, head_sides(heads) * (not is_decoder))):
         cos, sin = (side * waves).cos().diag(), (side * waves).sin().diag()
         turn = torch.cat([torch.cat([cos, -sin], 1), torch.cat([sin, cos], 1)])

@@ -16,9 +16,13 @@ def head_sides(heads: int) -> torch.Tensor:
     return 2 * (torch.arange(heads) % 2) - 1
 
 
-def head_sharpness(heads: int) -> torch.Tensor:
-    """From 1 for the first pair of heads down toward a quarter."""
-    return 0.25 ** (torch.arange(heads) // 2 * 2 / heads)
+def head_sharpness(heads: int, is_decoder: bool) -> torch.Tensor:
+    """
+    From 1 for the first pair of heads down toward a quarter. Half of an encoder's heads get 0, and see all the input:
+    a head that starts near-sighted gets no gradient from afar, and stays so.
+    """
+    near = heads if is_decoder else heads // 2
+    return nn.functional.pad(0.25 ** (torch.arange(near) // 2 * 2 / near), (0, heads - near))
 
 
 def projects_plainly(attention: Any, *names: str) -> bool:

@@ -9,7 +9,7 @@ from ...models.t5.modeling_t5 import T5Attention
 from .parts import draw, head_sharpness, head_sides
 
 
-# How fast the sharpest heads' attention falls with the logarithm of the distance. The dullest heads have a quarter of it.
+# How fast the sharpest heads' attention falls with the logarithm of the distance.
 _ENCODER_SLOPE, _DECODER_SLOPE = 5.0, 1.0
 # In slopes, how much less an encoder's head attends to the token itself and to the side that is not its own.
 _OTHER_SIDE = 2.0
@@ -49,7 +49,7 @@ def _near(attention: Any, is_decoder: bool) -> torch.Tensor:
     else:
         sides = torch.zeros(buckets).scatter(0, in_bucket, offsets.sign().float())
         costs += _OTHER_SIDE * (sides[:, None] != head_sides(heads))
-        slopes = _ENCODER_SLOPE * head_sharpness(heads)
+        slopes = _ENCODER_SLOPE * head_sharpness(heads, is_decoder)
     return slopes * (costs.mean(0) - costs)
 
 
@@ -63,18 +63,23 @@ def tune_t5(model: Any, generator: torch.Generator) -> None:
             if gain and isinstance(layer, nn.Linear) and layer.out_features == config.d_model:
                 layer.weight.copy_(draw(layer.weight, factor * depth * gain / (1 - _RESERVED) ** 0.5, generator))
                 layer.weight[:reserved] = 0
+        near = head_sharpness(config.num_heads, stack is model.decoder).count_nonzero() * config.d_kv
         for block in stack.block:
             attention = _attentions(block)[0]
-            attention.q.weight.copy_(draw(attention.q.weight, factor * _QUERY * config.d_kv**-0.5, generator))
+            attention.q.weight.copy_(draw(attention.q.weight, factor * config.d_kv**-0.5, generator))[:near] *= _QUERY
             if attention.has_relative_attention_bias:
                 attention.relative_attention_bias.weight.copy_(_near(attention, stack is model.decoder))
 
-    # Queries are keys, and read only what is reserved, so a token attends to its copies in the input.
+    # In half of the heads, queries are keys and read only what is reserved, so a token attends to its copies in the
+    # input. The others are as T5's own, and take in all of it, as a classifier must.
+    matching = (config.num_heads + 1) // 2 * config.d_kv
     for block in model.decoder.block:
         attention = block.layer[1].EncDecAttention
-        keys = attention.k.weight.zero_()[:, : max(reserved, 1)]
-        keys.copy_(draw(keys, factor, generator))
-        attention.q.weight.copy_(attention.k.weight * (_MATCH * config.d_kv**-0.5))
+        queries, keys = attention.q.weight, attention.k.weight
+        queries.copy_(draw(queries, factor * config.d_kv**-0.5, generator))
+        read = keys.copy_(draw(keys, factor, generator))[:matching].zero_()[:, : max(reserved, 1)]
+        read.copy_(draw(read, factor, generator))
+        queries[:matching] = keys[:matching] * (_MATCH * config.d_kv**-0.5)
 
     if model.get_output_embeddings().weight is model.get_input_embeddings().weight:
         # A tied head would begin by predicting the token that it was given, which is nearly never right.

@@ -41,7 +41,7 @@ def _look_near(attention: Any, waves: torch.Tensor, constant: slice, is_decoder:
     gain = ((_DECODER_PEAK if is_decoder else _ENCODER_PEAK) / (is_used.sum() * attention.scaling)) ** 0.5
     used = is_used * gain / keys.shape[1]
     angles = (head_sides(heads) * (not is_decoder))[:, None] * waves
-    turned = torch.cat([used * angles.cos(), used * angles.sin()], 1) * head_sharpness(heads)[:, None]
+    turned = torch.cat([used * angles.cos(), used * angles.sin()], 1) * head_sharpness(heads, is_decoder)[:, None]
     queries.copy_(turned.reshape(-1, 1))
     keys.copy_(torch.cat([used, 0 * used]).repeat(len(keys) // attention.head_dim)[:, None])
 
