@@ -144,7 +144,7 @@ class OtherBlocks(T5ForConditionalGeneration):
     def __init__(self, config):
         super().__init__(config)
         attention = self.decoder.block[0].layer[1].EncDecAttention
-        attention.q = torch.nn.Sequential(attention.q)
+        attention.q = torch.nn.Sequential(attention.q, torch.nn.Tanh())
 
 
 class InitFlagTest(PretrainCase):

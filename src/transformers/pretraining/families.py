@@ -1,9 +1,13 @@
 """What is particular to each family of models. One that is not listed gets `OTHER`, if it passes a trial."""
 
-from collections.abc import Callable, Collection
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+import torch
 from torch import nn
 
 from ..configuration_utils import PreTrainedConfig
@@ -16,7 +20,7 @@ class Architecture:
 
     name: str
     auto_class: Any
-    types: Collection[str]
+    types: Mapping[str, str]
     is_encoder_decoder: bool
 
 
@@ -107,6 +111,18 @@ def library_type(config_class: type | None) -> str:
     bases = [base for base in getattr(config_class, "__mro__", ()) if base.__module__.startswith("transformers.")]
     names = (getattr(base, "model_type", "") for base in bases)
     return next((name for name in names if name in family_of(name).architecture.types), "t5")
+
+
+def built_anew(model_class: type, config: PreTrainedConfig, device: str = "meta") -> Any:
+    """Another model of the class, or `None` if `config` is not enough to build one. The random state stays as it is."""
+    with suppress(Exception), torch.random.fork_rng(devices=[]), torch.device(device):
+        return model_class(deepcopy(config))
+
+
+def plain_outline(config: PreTrainedConfig) -> Any:
+    """The library's model of `config`, without memory for its weights, or `None` if there is none."""
+    name = family_of_config(config).architecture.types[library_type(type(config))]
+    return built_anew(getattr(sys.modules[__name__.partition(".")[0]], name), config)
 
 
 def family_of_config(config: PreTrainedConfig) -> Family:

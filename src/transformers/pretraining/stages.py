@@ -16,7 +16,7 @@ from .console import say, warn
 from .data.lanes import LaneRows
 from .data.prepare import PreparedText
 from .distributed.signals import Preempted
-from .families import FAMILIES
+from .families import FAMILIES, plain_outline
 from .folder.names import CARD_NAME, PLOT_NAME, RECORD_NAME, STATE_NAME
 from .job import Job
 from .model.build import ModelBuilder, left_ordinary, load_weights, require_same_class
@@ -107,13 +107,15 @@ def workload_of(job: Job, settings: Settings, text: PreparedText, model: Any) ->
         return None
     rows, length, args = text.rows.train, settings.objective.max_seq_length, settings.training
     shape = settings.step_rows, length, text.objective.lengths(length)[1]
+    # A variant gets the optimizer that its baseline would.
+    counted = model if has_t5_blocks(model) or not settings.family.has_uneven_scales else plain_outline(model.config)
     return Workload(
         model=model,
         is_new=not job.start.saved,
         rows=rows,
         has_lanes=isinstance(rows, LaneRows),
         steps=max(settings.rows_to_train(rows) / settings.step_rows, 1),
-        step_operations=Operations.of(model).of_batch(*shape) if has_t5_blocks(model) else 0,
+        step_operations=Operations.of(counted).of_batch(*shape) if has_t5_blocks(counted) else 0,
         is_on_cpu=args.device.type == "cpu",
         is_bf16=args.bf16,
     )
@@ -125,7 +127,8 @@ def open_trainer(
 ) -> Iterator[PretrainingTrainer]:
     """Meanwhile a signal saves the run before it stops it. Afterwards `model` is an ordinary model again."""
     if job.start.trains and not job.start.saved and plan.model.init == "tuned":
-        tune_initial_values(model, plan.training.seed)
+        if own := tune_initial_values(model, plan.training.seed):
+            say(f"These tensors, which a plain model lacks, keep their class's values: {', '.join(own)}")
     trainer = PretrainingTrainer(job, plan, text, model, callbacks or [])
     with left_ordinary(model), trainer.signals:
         try:

@@ -121,12 +121,14 @@ def _facts(plan: Plan, record: RunRecord, text: PreparedText) -> list[str]:
     args, noise = plan.training, plan.objective
     transform = record.flags.get("transform") or record.objects.get("transform")
     precision = "bf16" if args.bf16 else "fp16" if args.fp16 else "fp32"
+    untuned = ", ".join(map(_code, record.plan.get("untuned", ())))
     noise_flags = {name: getattr(noise, name) for name in noise_defaults(noise.objective)}
     return [
         f"Text: {_code(text.name)}" + (f", passed through {_code(transform)}" if transform else ""),
         *(f"Source: {_code(each.name)}, with {each.share:.1%} of the tokens" for each in text.rows.shares),
         *([f"Noise: {_code(spell(noise_flags))}"] if noise_flags else []),
         *([f"Initial values: {_code('--init tuned')}"] if plan.model.init == "tuned" else []),
+        *([f"Tuned in a plain model, but not in this one: {untuned}"] if untuned else []),
         f"Length: {record.step:,} steps of {plan.step_rows:,} rows of up to {noise.max_seq_length:,} input tokens",
         f"Optimizer: {_code(plan.optimizer_flags)}",
         f"Hardware: {args.world_size} process(es) on {args.device.type}, in {precision}",

@@ -18,7 +18,7 @@ from ...training_args import OptimizerNames, TrainingArguments
 from ..console import say, warn
 from ..families import Family, family_of, uses_every_weight
 from ..objectives.catalog import kind_of
-from ..tuned_init import can_be_tuned
+from ..tuned_init import TunedStart
 from .arguments import ModelArguments, ObjectiveArguments, RunArguments
 from .batch_size import lanes_for, split_step
 from .combinations import check_combinations
@@ -147,7 +147,7 @@ def make_plan(settings: Settings, work: Workload | None) -> Plan:
 
 
 def _choices(settings: Settings, work: Workload) -> Flags:
-    chosen: Flags = {"init": _initial_values(settings, work.model) if work.is_new else settings.model.init}
+    chosen: Flags = _initial_values(settings, work.model) if work.is_new else {"init": settings.model.init}
     chosen |= {"lanes": settings.lanes} if work.has_lanes else {}
     if "halley" in settings.values:
         # The run chose its recipe when it began.
@@ -157,22 +157,32 @@ def _choices(settings: Settings, work: Workload) -> Flags:
     return chosen | unset | recipe(flags, has_weights, settings.family, work)
 
 
-def _initial_values(settings: Settings, model: Any) -> str:
-    """What `--init` says, if that can be done."""
-    init, is_asked, name = settings.model.init, "init" in settings.given, type(model).__name__
-    if init == "tuned" and can_be_tuned(model):
-        say("It starts from tuned initial values. --init stock keeps its class's own.")
-        return "tuned"
-    if init == "tuned" and is_asked:
+def _initial_values(settings: Settings, model: Any) -> Flags:
+    """What `--init` says, if that can be done, and which of a plain model's tuned tensors stay `untuned` here."""
+    is_wanted, is_asked, name = settings.model.init == "tuned", "init" in settings.given, type(model).__name__
+    is_unasked_object = "model" in settings.objects and not is_asked and not settings.run.adafactor
+    if not is_wanted and not (is_unasked_object and settings.family.has_tuned_init):
+        return {"init": "stock"}
+    start = TunedStart(model)
+    if is_asked and not start.is_possible:
         raise ValueError(f"--init tuned has no values for the layers of this {name}. Drop it.")
+    init = "tuned" if is_wanted and start.is_possible else "stock"
+    untuned = start.untuned if is_wanted else start.all_names()
     if init == "tuned":
-        say(f"No values are tuned for the layers of this {name}. Give a model that it is compared with --init stock.")
-    elif "model" in settings.objects and can_be_tuned(model) and not is_asked and not settings.run.adafactor:
+        say(f"It starts from {'partly ' * bool(untuned)}tuned initial values. --init stock keeps its class's own.")
+    elif start.is_possible:
         warn(
             'The model keeps the weights that it came with. With `init="tuned"`, which a model from a class or a config '
-            "gets, it learns far sooner. Give both the same `init` to compare them."
+            "gets, it learns far sooner."
         )
-    return "stock"
+    if untuned:
+        warn(
+            f"This {name} does not get the tuned values of a plain model's {', '.join(untuned)}. To compare the two, "
+            "give both --init stock."
+        )
+    elif not start.is_possible:
+        say(f"No values are tuned for the layers of this {name}.")
+    return {"init": init, "untuned": untuned}
 
 
 def _trainer_defaults(settings: Settings, work: Workload) -> Flags:

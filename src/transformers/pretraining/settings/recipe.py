@@ -8,7 +8,6 @@ from ...optimization_muon import Muon
 from ...trainer_optim_args import boolean
 from ..console import say
 from ..families import Family
-from ..tuned_init.t5 import has_t5_blocks
 from .flags import Flags, without
 
 
@@ -48,7 +47,7 @@ class Workload:
         model (`PreTrainedModel`): The model, which `is_new` unless the run has saved it before.
         rows (`Dataset` or a stream): The rows of an epoch. A stream `has_lanes`, except under `--data_order trainer`.
         steps (`float`): How many the whole run takes.
-        step_operations (`int`): The floating-point operations of one step, if the model has T5's blocks, and else 0.
+        step_operations (`int`): The floating-point operations of one step, if the model is of T5's family, and else 0.
         is_on_cpu, is_bf16 (`bool`): Where and how it computes.
     """
 
@@ -111,7 +110,7 @@ def recipe(flags: Mapping[str, Any], has_weights: bool, family: Family, work: Wo
         settings = _EVEN_RECIPE | _even_rate(has_weights, work)
     if optim == "muon" and family.muon_modules:
         settings["optim_target_modules"] = family.muon_modules
-    if work and has_t5_blocks(work.model) and takes_tuned_recipe({**flags, **chosen}, family):
+    if work and hasattr(work.model.config, "initializer_factor") and takes_tuned_recipe({**flags, **chosen}, family):
         settings |= TUNED_SETTINGS | {"embedding_rate": _embedding_rate(optim, work)}
     if work:
         # Halley's method is the faster way to Muon's step on a CPU.

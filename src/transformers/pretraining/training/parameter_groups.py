@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ..settings.plan import Plan
-from ..settings.recipe import head_rate
+from ..settings.recipe import head_rate, takes_tuned_recipe
 from ..tuned_init.t5 import has_t5_blocks
 
 
@@ -17,7 +17,7 @@ def regroup(optimizer: torch.optim.Optimizer, model: Any, plan: Plan) -> None:
     if factor := plan.run.embedding_rate:
         table, head = model.get_input_embeddings(), model.get_output_embeddings()
         _set_apart(optimizer, {table.weight}, partial(_at_absolute_rate, factor=factor))
-        if has_t5_blocks(model) and head.weight is not table.weight:
+        if (has_t5_blocks(model) or takes_tuned_recipe(plan.values, plan.family)) and head.weight is not table.weight:
             factor *= head_rate(plan.training.optim, model.config.d_model)
             _set_apart(optimizer, {head.weight}, partial(_at_absolute_rate, factor=factor))
 
