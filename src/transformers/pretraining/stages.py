@@ -32,7 +32,7 @@ from .settings.arguments import IDLE_FLAGS, ModelArguments
 from .settings.flags import declared_defaults
 from .settings.hardware import for_processes, for_this_machine
 from .settings.plan import Plan, Settings, make_settings
-from .settings.recipe import Workload
+from .settings.recipe import Workload, zero_starts
 from .training.fast_step import choose_step
 from .training.trainer import PretrainingTrainer
 from .tuned_init import tune_initial_values
@@ -112,6 +112,8 @@ def workload_of(job: Job, settings: Settings, text: PreparedText, model: Any) ->
     return Workload(
         model=model,
         is_new=not job.start.saved,
+        # Under FSDP, only the first process may have loaded the weights.
+        zero_starts=[] if job.start.saved else job.processes.first(lambda: zero_starts(model)),
         rows=rows,
         has_lanes=isinstance(rows, LaneRows),
         steps=max(settings.rows_to_train(rows) / settings.step_rows, 1),

@@ -1,7 +1,8 @@
 """
 Every rule for runs that an earlier release stored. They open, and go on as they began.
 
-Format 1 of the record is that of commit f921d57, and format 2 that of 23336f7.
+Format 1 of the record is that of commit f921d57, and format 2 that of 23336f7. A plan without `zero_starts` has none,
+so its optimizer keeps the groups that it was saved with.
 """
 
 import functools

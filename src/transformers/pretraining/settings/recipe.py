@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 from ...optimization_muon import Muon
 from ...trainer_optim_args import boolean
 from ..console import say
-from ..families import Family
+from ..families import Family, built_anew
 from .flags import Flags, without
 
 
@@ -34,6 +35,10 @@ _EVEN_CONTINUED_RATE = 2e-5
 _EVEN_RATE, _ITS_WIDTH = 0.003, 128
 # Muon needs fewer steps than `adamw_rms`, but not few enough to pay for more than this share of the model's work.
 _MOST_COST = 0.2
+# The least size that the steps of a tensor which starts at zero are relative to. With it the rates above are AdamW's.
+ZERO_START_SCALE = 0.1
+# A tensor whose values are all within this of zero counts as zero.
+_NEARLY_ZERO = 1e-4
 # A flag that is meant for one optimizer leaves no choice.
 _DECISIVE = ("optim", "optim_args", "optim_target_modules", "learning_rate", "embedding_rate")
 
@@ -45,6 +50,7 @@ class Workload:
 
     Attributes:
         model (`PreTrainedModel`): The model, which `is_new` unless the run has saved it before.
+        zero_starts (`list[str]`): Its `zero_starts`, if it is new.
         rows (`Dataset` or a stream): The rows of an epoch. A stream `has_lanes`, except under `--data_order trainer`.
         steps (`float`): How many the whole run takes.
         step_operations (`int`): The floating-point operations of one step, if the model is of T5's family, and else 0.
@@ -53,12 +59,27 @@ class Workload:
 
     model: Any
     is_new: bool
+    zero_starts: list[str]
     rows: Any
     has_lanes: bool
     steps: float
     step_operations: int
     is_on_cpu: bool
     is_bf16: bool
+
+
+def zero_starts(model: Any) -> list[str]:
+    """
+    The parameters whose size says nothing about the steps that suit them: those that are zero, or were when the model's
+    class made them, and all gates and biases, which are the vectors other than a layer's `weight`.
+    """
+    has_history = model.name_or_path and not type(model).__module__.startswith("transformers.")
+    first = built_anew(type(model), model.config, "cpu") if has_history else None
+    weights = chain(model.named_parameters(), first.named_parameters() if first else ())
+    zeros = {name for name, each in weights if not each.is_meta and (each.abs() <= _NEARLY_ZERO).all()}
+    vectors = {name for name, each in model.named_parameters() if sum(side > 1 for side in each.shape) < 2}
+    found = zeros | {name for name in vectors if not name.endswith(".weight")}
+    return [name for name, _ in model.named_parameters() if name in found]
 
 
 def optimizer_settings(optim_args: str | None) -> dict[str, str]:
@@ -116,6 +137,8 @@ def recipe(flags: Mapping[str, Any], has_weights: bool, family: Family, work: Wo
         # Halley's method is the faster way to Muon's step on a CPU.
         is_open = not optimizer_settings(optim_args).keys() & {"halley", "ns_steps"}
         chosen["halley"] = optim == "muon" and work.is_on_cpu and is_open
+        if _scales_its_steps(chosen) and not optimizer_settings(optim_args).keys() & {"min_scale", "eps2"}:
+            chosen["zero_starts"] = work.zero_starts
     return without(settings, flags) | chosen
 
 

@@ -1,19 +1,40 @@
 """Gives the weights that need other settings than the rest their own groups in the optimizer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
 import torch
 
+from ..families import Family
 from ..settings.plan import Plan
-from ..settings.recipe import head_rate, takes_tuned_recipe
+from ..settings.recipe import ZERO_START_SCALE, head_rate, takes_tuned_recipe, zero_starts
 from ..tuned_init.t5 import has_t5_blocks
 
 
+def raise_least_scales(
+    optimizer: torch.optim.Optimizer, model: Any, family: Family, names: Collection[str] | None = None
+) -> None:
+    """
+    Steps that are relative to a tensor's size would nearly freeze one that starts at zero, or that is stored as its
+    distance from 1. This gives those a least size. It comes before the scheduler is made, and leaves an optimizer
+    with absolute rates as it is.
+
+    Args:
+        optimizer (`torch.optim.Optimizer`): A new optimizer of `model`.
+        model ([`PreTrainedModel`]): The model.
+        family (`Family`): Its family.
+        names (`Collection[str]`, *optional*): By default its `zero_starts`. A resume needs those that it began with.
+    """
+    norms = {each.weight for each in model.modules() if type(each).__name__ == family.offset_norms}
+    _set_apart(optimizer, norms, partial(_with_least_scale, scale=1.0))
+    names = set(zero_starts(model) if names is None else names)
+    zeros = {each for name, each in model.named_parameters() if name in names}
+    _set_apart(optimizer, zeros - norms, partial(_with_least_scale, scale=ZERO_START_SCALE))
+
+
 def regroup(optimizer: torch.optim.Optimizer, model: Any, plan: Plan) -> None:
-    norms = {each.weight for each in model.modules() if type(each).__name__ == plan.family.offset_norms}
-    _set_apart(optimizer, norms, _scale_as_if_one)
+    raise_least_scales(optimizer, model, plan.family, plan.values.get("zero_starts", ()))
     if factor := plan.run.embedding_rate:
         table, head = model.get_input_embeddings(), model.get_output_embeddings()
         _set_apart(optimizer, {table.weight}, partial(_at_absolute_rate, factor=factor))
@@ -30,11 +51,10 @@ def _set_apart(optimizer: torch.optim.Optimizer, weights: set[Any], changes: Cal
             optimizer.add_param_group({**group, **changed, "params": moved})
 
 
-def _scale_as_if_one(group: dict[str, Any]) -> dict[str, Any]:
-    """Steps that are relative to a tensor's size would nearly freeze weights that are stored as their distance from 1."""
+def _with_least_scale(group: dict[str, Any], scale: float) -> dict[str, Any]:
     if not group.get("scale_parameter"):
         return {}
-    return {"min_scale": 1.0} if "min_scale" in group else {"eps": (group["eps"][0], 1.0)}
+    return {"min_scale": scale} if "min_scale" in group else {"eps": (group["eps"][0], scale)}
 
 
 def _at_absolute_rate(group: dict[str, Any], factor: float) -> dict[str, Any]:
