@@ -56,6 +56,12 @@ class HubTest(PretrainCase):
         models = [commit for commit in self.hub.commits[:-1] if "config.json" in commit]
         self.assertEqual([commit.keys() for commit in models], [MODEL] * (0 if strategy == "end" else 3))
 
+    def test_the_code_of_ones_own_class_goes_with_each_model(self):
+        self.write_module("run_own", "import transformers\nclass Own(transformers.T5ForConditionalGeneration): pass")
+        self.train(**PUSH, model_class="run_own:Own", max_steps=2)
+        models = [commit.keys() - RESULTS for commit in self.hub.commits if "config.json" in commit]
+        self.assertEqual(models, [MODEL | {"carried.py", "carried_run_own.py"}] * 2)
+
     def test_a_checkpoints_push_leaves_the_folder_alone(self):
         self.train()
         before = weights("out")

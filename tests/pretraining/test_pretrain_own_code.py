@@ -13,9 +13,19 @@ from parameterized import parameterized
 from safetensors.torch import load_file
 
 from tests.pretraining.pretrain_helper import SIZES, PretrainCase, make_texts, read, weights, write_corpus
-from transformers import AutoConfig, ByT5Tokenizer, T5Config, T5ForConditionalGeneration, set_seed
+from transformers import (
+    AutoConfig,
+    AutoModelForSeq2SeqLM,
+    ByT5Tokenizer,
+    T5Config,
+    T5ForConditionalGeneration,
+    set_seed,
+)
 from transformers.pretraining.fill import fill
+from transformers.pretraining.model.carried_code import carry_code
 from transformers.pretraining.objectives.span import SpanCorruption
+from transformers.pretraining.settings.user_code import import_named
+from transformers.pretraining.training.callbacks import AfterStep
 from transformers.testing_utils import require_torch
 
 
@@ -51,6 +61,20 @@ class OwnModelTest(PretrainCase):
         self.write_module("mine", GATED)
         sys.path.insert(0, str(self.folder))
         self.mine = __import__("mine")
+        self.enterContext(patch("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(self.folder / ".modules")))
+        self.enterContext(patch("builtins.input", lambda _: "no"))
+        self.addCleanup(self.forget, "transformers_modules", "parts")
+
+    def forget(self, *packages):
+        for name in [name for name in sys.modules if name.partition(".")[0] in packages]:
+            del sys.modules[name]
+
+    def assert_loads_only_with_consent(self, folder, model):
+        for trust in (None, False):
+            self.assertRaises(ValueError, AutoModelForSeq2SeqLM.from_pretrained, folder, trust_remote_code=trust)
+        loaded, ids = AutoModelForSeq2SeqLM.from_pretrained(folder, trust_remote_code=True), torch.arange(5, 15)[None]
+        self.assertTrue(loaded(input_ids=ids, labels=ids).logits.equal(model(input_ids=ids, labels=ids).logits))
+        return loaded
 
     def build(self):
         set_seed(42)
@@ -116,6 +140,62 @@ class OwnModelTest(PretrainCase):
         plain = self.train(**OBJECT, config_name="out", model_class="transformers:T5ForConditionalGeneration")
         self.assertLess(plain.metrics["eval_loss"], 10)
 
+    @parameterized.expand(["Gated", "Remote"])
+    def test_its_folder_and_checkpoints_carry_the_code_that_was_trained(self, name):
+        edit = AfterStep(lambda: Path("mine.py").write_text("raise SystemExit('This is another class.')"))
+        run = self.train(model=getattr(self.mine, name), max_steps=2, callbacks=[edit])
+        self.assert_loads_only_with_consent("out/checkpoint-2", run.model)
+        loaded = self.assert_loads_only_with_consent("out", run.model)
+        self.assertEqual(loaded.config.model_type, run.model.config.model_type)
+        for folder, model in {"auto": loaded, "own": type(run.model).from_pretrained("out")}.items():
+            model.save_pretrained(folder)
+            carry_code(model, folder)
+            self.assert_loads_only_with_consent(folder, run.model)
+        self.assertRaises(ValueError, fill, "auto", "a <extra_id_0>")
+        further = self.train(
+            **OBJECT, model_name_or_path="out", trust_remote_code=True, max_steps=2, output_dir="next"
+        )
+        self.assert_own(further)
+        self.assert_loads_only_with_consent("next", further.model)
+
+    def test_a_plain_model_from_its_folder_is_saved_as_a_plain_one(self):
+        self.build().save_pretrained("own")
+        carry_code(self.build(), "own")
+        (plain := T5ForConditionalGeneration.from_pretrained("own")).save_pretrained("plain")
+        carry_code(plain, "plain")
+        self.assertIs(type(AutoModelForSeq2SeqLM.from_pretrained("plain", trust_remote_code=True)), type(plain))
+
+    @parameterized.expand(
+        [
+            ("from .sizes import SIZE", ["carried.py", "carried_model.py", "carried_sizes.py"]),
+            ("from . import sizes", []),
+            ("from parts.sizes import SIZE", []),
+            ("import mine", []),
+            ("if __name__ == '__main__':\n    token = 'secret'", []),
+            ("def main():\n    pretrain(hub_token='secret')", []),
+            ("def hide():\n    class Inner(Gated):\n        pass\n    return Inner\nGated = hide()", []),
+        ]
+    )
+    def test_only_the_modules_that_it_needs_are_carried_and_never_a_script(self, ending, expected):
+        Path("parts").mkdir()
+        for name, code in {"model": GATED + ending, "sizes": "SIZE = 1", "unused": "token = 'secret'"}.items():
+            Path(f"parts/{name}.py").write_text(code, encoding="utf-8")
+        model = import_named("model_class", "parts.model:Gated")(T5Config(**SIZES, decoder_start_token_id=0)).eval()
+        model.save_pretrained("saved")
+        carry_code(model, "saved")
+        self.assertEqual(sorted(path.name for path in Path("saved").glob("*.py")), expected)
+        if expected:
+            self.assert_loads_only_with_consent("saved", model)
+        for trust in () if expected else (None, True):
+            self.assertRaises(ValueError, AutoModelForSeq2SeqLM.from_pretrained, "saved", trust_remote_code=trust)
+
+    def test_an_object_that_its_class_would_not_build_is_not_loaded_as_that_class(self):
+        for index, model in enumerate([T5ForConditionalGeneration(T5Config(**SIZES)), self.build()]):
+            model.encoder.block[0].layer[1].DenseReluDense.act = torch.nn.Tanh()
+            self.train(model=model, **OBJECT, max_steps=1, do_eval=False, output_dir=f"out{index}")
+            self.assertRaises(ValueError, AutoModelForSeq2SeqLM.from_pretrained, f"out{index}", trust_remote_code=True)
+            self.assertRaises(ValueError, fill, f"out{index}", "a <extra_id_0>")
+
     def test_a_class_that_has_changed_its_weights_does_not_resume(self):
         self.train(model_class="mine:Gated", kill_at=4)
         self.write_module("mine", GATED.replace("self.gate", "self.door"))
@@ -135,10 +215,6 @@ class OwnModelTest(PretrainCase):
 
     @parameterized.expand(["Gated", "Remote"])
     def test_remote_code_needs_trust_and_travels_with_the_result(self, name):
-        self.enterContext(patch("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(self.folder / ".modules")))
-        self.addCleanup(
-            lambda: [sys.modules.pop(each) for each in list(sys.modules) if "transformers_modules" in each]
-        )
         auto_map = {"AutoModelForSeq2SeqLM": f"mine.{name}"} | (
             {"AutoConfig": "mine.GatedConfig"} if name == "Remote" else {}
         )

@@ -1,5 +1,6 @@
 """A variant of a model is trained on equal terms with the plain one, or its run says where it is not."""
 
+import json
 from copy import deepcopy
 from pathlib import Path
 
@@ -7,9 +8,11 @@ import torch
 from parameterized import parameterized
 from torch import nn
 
-from tests.pretraining.pretrain_helper import SHORT, SIZES, PretrainCase, read
+from tests.pretraining.pretrain_helper import SHORT, SIZES, PretrainCase, read, weights
 from tests.pretraining.test_pretrain_init import OTHERS, TYPES, OwnT5, new_model, other_model
-from transformers import T5Config, T5ForConditionalGeneration
+from transformers import RMSScaledAdamW, T5Config, T5ForConditionalGeneration
+from transformers.pretraining.families import T5
+from transformers.pretraining.training.parameter_groups import raise_least_scales
 from transformers.pretraining.tuned_init import TunedStart, _tuning, tune_initial_values
 from transformers.testing_utils import TestCasePlus
 
@@ -56,7 +59,7 @@ class Squared(OtherNames):
 
 
 class CounterpartsTest(TestCasePlus):
-    @parameterized.expand([*TYPES, *OTHERS])
+    @parameterized.expand([*TYPES, "uneven_bart", "mbart", "uneven_t5gemma"])
     def test_a_plain_model_gets_just_what_its_tuning_gives(self, name):
         model = other_model(name) if name in OTHERS else new_model(name)
         with torch.no_grad():
@@ -108,3 +111,62 @@ class UntunedTest(PretrainCase):
     def test_an_object_that_keeps_its_weights_lacks_all(self):
         self.call(T5ForConditionalGeneration(T5Config(**SIZES)), **SHORT | {"max_steps": 1}, train_file="corpus.txt")
         self.assertLess(set(OUTPUTS), set(read("out/run_flags.json")["plan"]["untuned"]))
+
+
+class Adapted(T5ForConditionalGeneration):
+    def __init__(self, config):
+        super().__init__(config)
+        self.prior = nn.Parameter(torch.zeros(config.vocab_size))
+        self.adapter = nn.Linear(config.d_model, config.d_model, bias=False)
+        nn.init.zeros_(self.adapter.weight)
+        self.lm_head.register_forward_pre_hook(lambda _, states: states[0] + self.adapter(states[0]))
+        self.lm_head.register_forward_hook(lambda _, __, logits: logits + self.prior)
+
+
+class ZeroStartTest(PretrainCase):
+    def first_steps(self, **flags):
+        model = self.train(model=Adapted, max_steps=1, warmup_steps=0, do_eval=False, **flags).model
+        return [each.square().mean().sqrt().item() for each in (model.prior, model.adapter.weight)]
+
+    @parameterized.expand([("muon", 4e-3, 6e-4), ("adamw_rms", 2e-3, 2e-3), ("adafactor", 2e-3, 2e-3)])
+    def test_it_takes_steps_of_adamws_size(self, optim, *expected):
+        torch.testing.assert_close(self.first_steps(optim=optim), expected, rtol=0.4, atol=0)
+
+    @parameterized.expand([({"adafactor": True, "learning_rate": 0.02},), ({"optim_args": "min_scale=0.001"},)])
+    def test_flags_that_say_otherwise_win(self, flags):
+        self.assertLess(self.first_steps(**flags)[0], 5e-5)
+
+    def test_it_starts_at_zero_beside_pretrained_weights_that_lack_it(self):
+        T5ForConditionalGeneration(T5Config(**SIZES | {"vocab_size": 384})).save_pretrained("bytes")
+        steps = self.first_steps(model_name_or_path="bytes", config_overrides=None)
+        torch.testing.assert_close(steps, [1e-4, 1e-4], rtol=0.4, atol=0)
+
+    def test_a_resume_is_exact_also_of_a_run_that_had_no_such_groups(self):
+        flags = {"model": Adapted, "max_steps": 3, "do_eval": False, "save_checksums": False}
+        for name, scale in {"new": None, "old": "min_scale=0.001"}.items():
+            self.train(**flags, optim_args=scale, output_dir=name)
+            if scale:
+                record = read(path := Path(name, "run_flags.json"))
+                self.assertNotIn("zero_starts", record["plan"])
+                for part in ("flags", "plan"):
+                    record[part]["optim_args"] = "scale_parameter=True"
+                path.write_text(json.dumps(record))
+            self.call(Adapted, resume_from_checkpoint=f"{name}/checkpoint-2", output_dir=f"{name}-again")
+            self.assertEqual((self.steps, weights(f"{name}-again")), ([3], weights(name)))
+
+    def test_one_that_pretraining_left_small_goes_on_learning_and_no_other_changes_its_rate(self):
+        self.train(model=Adapted, max_steps=2, do_eval=False)
+        self.train(model=Adapted, model_name_or_path="out", config_overrides=None, max_steps=1, output_dir="next")
+        self.assertEqual(read("next/run_flags.json")["plan"]["zero_starts"], ["prior", "adapter.weight"])
+        moved = []
+        for is_raised in (False, True):
+            model = Adapted.from_pretrained("out")
+            before, optimizer = deepcopy(model.state_dict()), RMSScaledAdamW(model.parameters())
+            if is_raised:
+                raise_least_scales(optimizer, model, T5)
+            model(input_ids=(ids := torch.arange(5, 15)[None]), labels=ids).loss.backward()
+            optimizer.step()
+            moved.append({name: (each - before[name]).norm() for name, each in model.named_parameters()})
+        faster = {name: each / moved[0][name] for name, each in moved[1].items() if each != moved[0][name]}
+        self.assertEqual(list(faster), ["prior", "adapter.weight"])
+        self.assertGreater(min(faster.values()), 10)

@@ -20,6 +20,7 @@ from .families import FAMILIES, plain_outline
 from .folder.names import CARD_NAME, PLOT_NAME, RECORD_NAME, STATE_NAME
 from .job import Job
 from .model.build import ModelBuilder, left_ordinary, load_weights, require_same_class
+from .model.carried_code import code_of
 from .model.config import check_config, check_memory, refuse_layer_drop
 from .model.operations import Operations
 from .model.token_ids import fit_generation, fit_to_tokenizer
@@ -70,6 +71,9 @@ def load_config(job: Job, settings: Settings) -> PreTrainedConfig:
         builder, saved = ModelBuilder(settings.model, job.code("model_class")), _saved_model(job, settings.model)
         config = builder.saved_config(saved) if saved else builder.config(settings.model_type)
         check_config(config)
+        if builder.own_class:
+            # Preparing the text may take hours, in which its file may be edited.
+            code_of(builder.own_class, type(config))  # type: ignore[arg-type]
         # The user's own code may not run without weights.
         is_exempt = builder.own_class or settings.training.deepspeed or settings.run.prepare_only
         if type(config).__module__.startswith("transformers.") and not is_exempt:
@@ -212,7 +216,7 @@ def publish(trainer: PretrainingTrainer, metrics: dict[str, float]) -> None:
         folder.stage_results("all", metrics)
     if folder.is_locked and record.trains:
         plot_loss(trainer.state, folder.staging / PLOT_NAME, list(text.rows.validation_rows))
-        write_card(folder.staging / CARD_NAME, trainer.plan, record, trainer.given_model, text, metrics)
+        write_card(folder.staging / CARD_NAME, trainer.plan, record, trainer.given_model, trainer.code, text, metrics)
         folder.publish(record, "trained")
     elif folder.is_locked:
         folder.publish_score(record)

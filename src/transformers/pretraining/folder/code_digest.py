@@ -181,11 +181,7 @@ class CodeDigest:
             if step.opname == "IMPORT_NAME":
                 with suppress(ImportError, ValueError):
                     spec = None if level.argval else find_spec(step.argval.partition(".")[0])
-                    if (
-                        not spec
-                        or spec.name in self._own
-                        or not (spec.name in _PLATFORM or _is_installed(spec.origin))
-                    ):
+                    if not spec or spec.name in self._own or not is_foreign_module(spec.name, spec.origin):
                         module = __import__(step.argval, function.__globals__, None, names.argval, level.argval)
                         yield from [module] if self._is_own(module.__name__) else []
 
@@ -253,6 +249,10 @@ def _is_setting(value: Any) -> bool:
 
 def _is_installed(file: str | None) -> bool:
     return bool({"site-packages", "dist-packages"} & set(PurePath(file or "").parts))
+
+
+def is_foreign_module(package: str, file: str | None) -> bool:
+    return package in _PLATFORM or _is_installed(file)
 
 
 def replaced_model_code() -> list[Any]:

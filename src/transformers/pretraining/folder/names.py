@@ -15,12 +15,20 @@ STATE_NAME = "trainer_state.json"
 RESULT_NAMES = ("train_results.json", "eval_results.json", "test_results.json", "all_results.json")
 WORK_NAME = "_run"
 EARLIER_NAME = "_earlier"
+# For a class of the user's own: how its modules' names begin, and the config's key for the type that it derives from.
+CODE_NAME = "carried"
+LIBRARY_TYPE_KEY = "library_model_type"
 
 _CHECKPOINT = re.compile(r"(?:_replaced-)?checkpoint-(\d+)")
 _MODEL_FILE = re.compile(
     r"(generation_)?config\.json|(model|pytorch_model).*\.(safetensors|bin)(\.index\.json)?|training_args\.bin"
-    r"|tokenizer(_config)?\.json|added_tokens\.json"
+    rf"|tokenizer(_config)?\.json|added_tokens\.json|{CODE_NAME}(_\w+)?\.py"
 )
+
+
+def saved_type(config: dict) -> str:
+    """The model type that the content of a `config.json` is of, or derives from."""
+    return config.get(LIBRARY_TYPE_KEY) or config.get("model_type", "")
 
 
 def checkpoint_step(name: str) -> int | None:

@@ -18,7 +18,7 @@ from ..settings.flags import Flags, declared_defaults, part_of, spell, without
 from ..settings.inputs import Inputs
 from .input_digests import InputDigests
 from .migrations import kept_for_a_score, unrecorded_flags
-from .names import STATE_NAME, relative_path
+from .names import STATE_NAME, relative_path, saved_type
 from .record import RunRecord, Stage
 from .run_folder import require_sound_weights
 
@@ -152,7 +152,7 @@ def _model_type(inputs: Inputs, checkpoint: str | None) -> str:
     args = part_of(inputs.flags, ModelArguments)
     has_config = checkpoint and not args.model_type and Path(checkpoint, CONFIG_NAME).is_file()
     if source := args.config_name or args.model_name_or_path or (checkpoint if has_config else None):
-        name = PreTrainedConfig.get_config_dict(source, **args.hub)[0].get("model_type", "")
+        name = saved_type(PreTrainedConfig.get_config_dict(source, **args.hub)[0])
     else:
         name = args.model_type or kind_of(inputs.flags.get("objective")).model_type
     return library_type(CONFIG_MAPPING[name]) if name in CONFIG_MAPPING else library_type(None)

@@ -2,7 +2,7 @@
 
 import importlib
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
@@ -20,7 +20,8 @@ from ...tokenization_utils_base import PreTrainedTokenizerBase
 from ...trainer_weights.fsdp_layouts import SHARDED_MODEL_NAME, load_by_name
 from ...utils import GENERATION_CONFIG_NAME
 from ..console import say, warn
-from ..families import FAMILIES, family_of, family_of_config
+from ..families import FAMILIES, built_anew, family_of, family_of_config, plain_outline
+from ..folder.names import LIBRARY_TYPE_KEY, saved_type
 from ..folder.record import RunRecord
 from ..settings.arguments import ModelArguments
 from ..settings.flags import LIVE_OVERRIDES, parse_overrides
@@ -68,33 +69,41 @@ class ModelBuilder:
     def _trust(self) -> dict[str, Any]:
         return {} if self.own_class else {"trust_remote_code": self.args.trust_remote_code}
 
-    def _refuse_unknown_class(self, source: str) -> None:
-        """The Auto classes go by `model_type`, so they would build a plain T5 in place of a subclass."""
+    def _refuse_unknown_class(self, source: str, follows_auto_map: bool = True) -> dict[str, Any]:
+        """The Auto classes may build a plain T5 in place of a subclass. Returns the content of the saved config."""
         saved, _ = PreTrainedConfig.get_config_dict(source, **self.args.hub)
-        auto_class = family_of(saved.get("model_type", "")).architecture.auto_class
-        if remote := saved.get("auto_map", {}).get(auto_class.__name__):
+        auto_class = family_of(saved_type(saved)).architecture.auto_class
+        added = auto_class._model_mapping._extra_content.values()
+        registered = [each.__name__ for each in added if not each.is_remote_code()]
+        remote = saved.get("auto_map", {}).get(auto_class.__name__)
+        if remote and follows_auto_map and remote.rpartition(".")[2] not in registered:
             if not self.args.trust_remote_code:
                 raise ValueError(
                     f"{source} has a model class of its own, {remote}. Pass --trust_remote_code to run that code, or "
                     "name a class in --model_class."
                 )
-            return
-        names = [name for name in saved.get("architectures") or () if not _is_librarys(name)]
+            return saved
+        names = [
+            name for name in saved.get("architectures") or () if LIBRARY_TYPE_KEY in saved or not _is_librarys(name)
+        ]
         # A class of one's own may have the name of the library's.
         record = RunRecord.peek(source)
         if record and record.trains and (named := record.flags.get("model_class")):
             names += [] if named.startswith("transformers:") else [named.rpartition(":")[2]]
-        registered = [each.__name__ for each in auto_class._model_mapping._extra_content.values()]
         if unknown := [name for name in names if name not in registered]:
             raise ValueError(
-                f"{source} is of the class {unknown[0]}, which is not in the library. Name it with --model_class "
+                f"{source} holds a {unknown[0]} that is not the library's. Name it with --model_class "
                 f"module:{unknown[0]}, or pass --model_class transformers:T5ForConditionalGeneration for a plain T5."
             )
+        return saved
 
     def _load_config(self, source: str) -> PreTrainedConfig:
         if self.own_class:
             return self.own_class.config_class.from_pretrained(source, name_or_path=source, **self.args.hub)
-        self._refuse_unknown_class(source)
+        saved = self._refuse_unknown_class(source)
+        if "model_type" not in saved and LIBRARY_TYPE_KEY in saved and not self.args.trust_remote_code:
+            # The user has registered the class for one of the library's configs.
+            return CONFIG_MAPPING[saved_type(saved)].from_pretrained(source, name_or_path=source, **self.args.hub)
         config = AutoConfig.from_pretrained(source, **self.args.hub, **self._trust)
         is_own = hasattr(config, "auto_map") or not type(config).__module__.startswith("transformers.")
         if not is_own:
@@ -106,9 +115,9 @@ class ModelBuilder:
         args = self.args
         config_class = self.own_class.config_class if self.own_class else CONFIG_MAPPING[model_type]
         if source := args.config_name or args.model_name_or_path:
-            if args.config_name and args.model_name_or_path and not self.own_class:
-                self._refuse_unknown_class(args.model_name_or_path)
             config = self._load_config(source)
+            if args.config_name and args.model_name_or_path and not self.own_class:
+                self._refuse_unknown_class(args.model_name_or_path, follows_auto_map=hasattr(config, "auto_map"))
         elif args.model_type:
             _require_trainable(args.model_type, None, f"--model_type {args.model_type}")
             config = config_class()
@@ -143,9 +152,10 @@ class ModelBuilder:
         if source := self.args.model_name_or_path:
             if Path(source, SHARDED_MODEL_NAME).is_dir():
                 return self._from_shards(config, source)
-            model = self._loader(config).from_pretrained(
-                source, config=config, dtype=torch.float32, **self.args.hub, **self._trust
+            model, loading = self._loader(config).from_pretrained(
+                source, config=config, dtype=torch.float32, output_loading_info=True, **self.args.hub, **self._trust
             )
+            start_added_weights(model, loading["missing_keys"])
             return _with_decoder_cache(model)
         configure_for(config, tokenizer)
         model = self._from_config(config)
@@ -182,6 +192,17 @@ class ModelBuilder:
         if Path(folder, SHARDED_MODEL_NAME).is_dir():
             return self._from_shards(config, folder).eval()
         return self._loader(config).from_pretrained(folder, config=config, **self.args.hub, **self._trust)
+
+
+def start_added_weights(model: Any, missing: Collection[str]) -> None:
+    """
+    Of the weights that were `missing` from a file, those that a variant adds get the values that its `__init__` gives
+    them. `from_pretrained` leaves whatever was in memory in a gate, and draws a matrix that was meant to be zero.
+    """
+    plain = plain_outline(model.config) if missing else None
+    added = set(missing) - (plain.state_dict().keys() if plain else set())
+    if added and (new := built_anew(type(model), model.config, "cpu")):
+        model.load_state_dict({name: each for name, each in new.state_dict().items() if name in added}, strict=False)
 
 
 def _with_decoder_cache(model: Any) -> Any:

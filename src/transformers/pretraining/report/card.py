@@ -12,6 +12,7 @@ from ..data.prepare import PreparedText
 from ..distributed.fsdp import own_class
 from ..folder.names import PLOT_NAME
 from ..folder.record import RunRecord
+from ..model.carried_code import Code
 from ..model.token_ids import vocabulary_size
 from ..objectives.catalog import kind_of, noise_defaults
 from ..settings.flags import Flags, spell, without
@@ -107,14 +108,13 @@ def _on_the_hub(name: str | None) -> list[str] | None:
     return [name] if name and re.fullmatch(r"[\w.-]+/[\w.-]+", name) and not Path(name).exists() else None
 
 
-def _loading(model: Any, auto_class: str) -> str:
-    code = f'from transformers import {auto_class}, AutoTokenizer\n\nfolder = "path/to/this/model"\n'
-    code += "tokenizer = AutoTokenizer.from_pretrained(folder)\n"
-    if hasattr(model.config, "auto_map"):
-        return f"{code}model = {auto_class}.from_pretrained(folder, trust_remote_code=True)"
-    if own_class(model).__module__.startswith("transformers."):
-        return f"{code}model = {auto_class}.from_pretrained(folder)"
-    return f"{code}model = {own_class(model).__name__}.from_pretrained(folder)  # Its code is not in this folder."
+def _loading(model: Any, code: Code | None, auto_class: str) -> str:
+    trust = ", trust_remote_code=True" if code and code.files else ""
+    start = f'from transformers import {auto_class}, AutoTokenizer\n\nfolder = "path/to/this/model"\n'
+    start += f"tokenizer = AutoTokenizer.from_pretrained(folder{trust})\n"
+    if code and code.obstacle:
+        return f"{start}model = {own_class(model).__name__}.from_pretrained(folder)  # Its code is not in this folder."
+    return f"{start}model = {auto_class}.from_pretrained(folder{trust})"
 
 
 def _facts(plan: Plan, record: RunRecord, text: PreparedText) -> list[str]:
@@ -137,7 +137,13 @@ def _facts(plan: Plan, record: RunRecord, text: PreparedText) -> list[str]:
 
 
 def write_card(
-    path: Path, plan: Plan, record: RunRecord, model: Any, text: PreparedText, metrics: dict[str, float]
+    path: Path,
+    plan: Plan,
+    record: RunRecord,
+    model: Any,
+    code: Code | None,
+    text: PreparedText,
+    metrics: dict[str, float],
 ) -> None:
     objective, tag = text.objective, kind_of(plan.objective.objective).tag
     results = {f"{split}_{name}": what for split in ("train", "eval", "test") for name, what in _RESULTS.items()}
@@ -161,7 +167,7 @@ def write_card(
         origin=record.flags.get("model_name_or_path") or record.objects.get("pretrained_model"),
         objective=objective.name if tag else _code(objective.name),
         uses=objective.uses(),
-        loading=_block("python", _loading(model, plan.family.architecture.auto_class.__name__)),
+        loading=_block("python", _loading(model, code, plan.family.architecture.auto_class.__name__)),
         facts=_facts(plan, record, text),
         how_to_repeat=_how_to_repeat(record),
         results=results,

@@ -23,7 +23,7 @@ from ...trainer_resume.state.run_settings import Differences, SettingChanges
 from ...trainer_utils import PREFIX_CHECKPOINT_DIR, HubStrategy, TrainOutput
 from ...training_args import TrainingArguments
 from ...utils.hub import PushInProgress
-from ..console import say
+from ..console import say, warn
 from ..data.loader import StepLoader
 from ..data.position import OrderPosition
 from ..data.prepare import PreparedText
@@ -35,6 +35,7 @@ from ..folder.names import files_in
 from ..folder.record import RunRecord
 from ..folder.uploads import Uploads
 from ..job import Job
+from ..model.carried_code import carry_code, read_code
 from ..model.operations import COUNTED_TYPES, Operations, peak_of_run
 from ..report.log_lines import Bars, LogLines
 from ..settings.batch_size import split_step
@@ -74,6 +75,7 @@ class PretrainingTrainer(DenoisingTrainer):
     Attributes:
         record (`RunRecord`): The run's. Each checkpoint gets a copy, so that it can be resumed wherever it is taken.
         given_model (`PreTrainedModel`): `model`, without what accelerate wraps it in.
+        code (`Code`, *optional*): What is saved with it, unless it is a plain one of the library's.
         signals (`Signals`): After a signal to any process, all save a checkpoint of one step and raise `Preempted`.
     """
 
@@ -92,6 +94,9 @@ class PretrainingTrainer(DenoisingTrainer):
         self._model_files: list[str] = []
         self._saved_step, self._saved_at = job.start.step, time.monotonic()
         self._earlier_tokens = self._agreed_tokens = 0
+        self.code = read_code(model, is_object=job.inputs.model is not None)
+        if job.start.trains and self.code and self.code.obstacle:
+            warn(f"The model's code is not saved with it: {self.code.obstacle}. The Auto classes will not load it.")
 
         # Trainer changes its arguments, and the plan must stay as it is.
         args = copy(plan.training)
@@ -333,8 +338,12 @@ class PretrainingTrainer(DenoisingTrainer):
                 save_description(self, str(output_dir))
         else:
             weights = whole_weights(self)
+            # The class is FSDP2's by now, and `save_pretrained` would copy torch's files as its code.
+            type(self.given_model)._auto_class = None
             if self.job.processes.rank == 0:
                 self._save(output_dir, state_dict=weights)
+        if self.job.processes.rank == 0:
+            carry_code(self.given_model, str(output_dir or self.args.output_dir), self.code)
         # Only the first process writes a model, whatever `save_on_each_node` says.
         self.job.replicas.copy_across(Path(output_dir or ""), source=0)
         if self._checkpoint_record is not None and output_dir and self.args.should_save:
