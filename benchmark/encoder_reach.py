@@ -83,7 +83,9 @@ def main() -> None:
     print("| Family | Steps from --init stock, by seed | From the tuned start |\n|---|---|---|")
     for family in args.families:
         cells = [[steps_to_learn(family, is_tuned, seed) for seed in range(args.seeds)] for is_tuned in (False, True)]
-        print(f"| {family} |", *(", ".join(str(each or f"over {MOST_STEPS}") for each in cell) + " |" for cell in cells))
+        print(
+            f"| {family} |", *(", ".join(str(each or f"over {MOST_STEPS}") for each in cell) + " |" for cell in cells)
+        )
     print(hardware())
 
 

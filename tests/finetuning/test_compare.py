@@ -9,6 +9,7 @@ from pathlib import Path
 from unittest.mock import patch
 from xml.etree import ElementTree
 
+import torch
 from markdown_it import MarkdownIt
 from matplotlib import rc_context
 from matplotlib.figure import Figure
@@ -16,7 +17,7 @@ from scipy import stats
 
 from tests.finetuning.finetune_helper import FinetuneCase, make_rows, write_rows
 from tests.pretraining.pretrain_helper import WIDE, read
-from transformers import compare
+from transformers import T5ForConditionalGeneration, compare
 from transformers.cli.transformers import app
 
 
@@ -86,6 +87,17 @@ class CompareTest(FinetuneCase):
         self.finetune()
         for wrong in ("tuned", "bytes"):
             self.assert_refused("runs? of|either", lambda wrong=wrong: compare("usual-1", wrong))
+
+    def test_a_variant_that_lacks_part_of_the_tuned_start_is_shown(self):
+        class Other(T5ForConditionalGeneration):
+            def __init__(self, config):
+                super().__init__(config)
+                self.encoder.block[0].layer[-1].DenseReluDense = torch.nn.Linear(config.d_model, config.d_model)
+
+        runs = [self.pretrain(), self.pretrain(Other, output_dir="variant")]
+        for comparison in (compare(runs), compare([self.finetune(run) for run in runs])):
+            self.assertIn("encoder.block.0.layer.1.DenseReluDense.wo.weight", named_in_notes(comparison))
+            self.assertNotEqual(*(row.start for row in comparison.rows))
 
     def test_names_stay_text_in_every_format(self):
         self.finetune()

@@ -3,6 +3,7 @@
 import math
 import statistics
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -18,6 +19,19 @@ from transformers.cli.transformers import app
 from transformers.finetuning.recipe import RATES, search_rate
 from transformers.pretraining.settings.flags import spell
 from transformers.testing_utils import slow
+
+
+GATED = """
+import torch
+from transformers import T5ForConditionalGeneration
+
+
+class Gated(T5ForConditionalGeneration):
+    def __init__(self, config):
+        super().__init__(config)
+        self.gate = torch.nn.Parameter(torch.zeros(config.vocab_size))
+        self.lm_head.register_forward_hook(lambda _, inputs, logits: logits + self.gate)
+"""
 
 
 def answers_of(folder, inputs):
@@ -177,6 +191,21 @@ class FinetuneTest(FinetuneCase):
         self.assertIs(type(run.model), Halved)
         self.assertEqual({row["target"] for row in read_rows("tuned/test_predictions.jsonl")}, {"A", "B"})
         self.assert_refused("Halved", self.finetune, model="out")
+
+    def test_a_class_of_ones_own_stays_itself_and_its_gate_learns(self):
+        self.write_module("gated", GATED)
+        self.pretrain(model_class="gated:Gated")
+        run = self.finetune("out", max_steps=10)
+        self.assertGreater((run.model.gate - self.seen.first_weights["gate"]).abs().max(), 0.005)
+        self.enterContext(patch("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(self.folder / "modules")))
+        with self.assertRaises(ValueError):
+            AutoModelForSeq2SeqLM.from_pretrained("tuned", trust_remote_code=False)
+        # Elsewhere, the code that it carries runs only when that is asked for.
+        Path("gated.py").unlink()
+        Path("tuned").rename("theirs")
+        self.assert_refused("--trust_remote_code", self.finetune, model="theirs")
+        self.finetune("theirs", trust_remote_code=True)
+        torch.testing.assert_close(self.seen.first_weights, run.model.state_dict(), rtol=0, atol=0)
 
     def check_families(self, *names):
         for name in names:

@@ -47,10 +47,10 @@ class TunedValuesTest(TestCasePlus):
         self.assertGreater(share_that_finds_its_copy(model), 0.9)
 
     @parameterized.expand([("t5",), ("umt5",)])
-    def test_the_encoders_heads_look_at_each_neighbour_in_every_block(self, model_type):
+    def test_two_of_the_encoders_heads_look_at_each_neighbour_in_every_block(self, model_type):
         tune_initial_values(model := new_model(model_type))
         for layer in model.encoder(torch.arange(5, 69)[None], output_attentions=True).attentions:
-            self.assertEqual(layer[0, :, 32].argmax(1).tolist(), [31, 33, 31, 33])
+            self.assertEqual(layer[0, :2, 32].argmax(1).tolist(), [31, 33])
 
     @parameterized.expand([(True,), (False,)])
     def test_the_first_loss_is_near_that_of_a_guess(self, tied):
@@ -110,6 +110,17 @@ class OtherFamiliesTest(TestCasePlus):
             offsets = layer[0, :2, 1:-1].argmax(-1) - torch.arange(1, 63)
             self.assertGreater((offsets == torch.tensor([[-1], [1]])).float().mean(), 0.6)
 
+    @parameterized.expand(["t5", "umt5", "bart", "mbart", "t5gemma", "uneven_t5gemma"])
+    def test_every_layer_of_the_encoder_attends_200_places_away(self, name):
+        model, reaches = other_model(name) if name in OTHERS else new_model(name), []
+        ids = torch.randint(5, 500, (2, 240))
+        for _ in range(2):
+            layers = torch.stack(model.get_encoder()(ids, output_attentions=True).attentions)
+            reaches.append(layers[:, :, :, 220:, :20].mean((1, 2, 3, 4)))
+            tune_initial_values(model)
+        # Half of the heads look nearby.
+        self.assertGreater((reaches[1] / reaches[0]).min(), 0.3)
+
     @parameterized.expand(OTHERS)
     def test_the_decoder_finds_its_place_in_the_input(self, name):
         model, shares = other_model(name), []
@@ -144,7 +155,7 @@ class OtherBlocks(T5ForConditionalGeneration):
     def __init__(self, config):
         super().__init__(config)
         attention = self.decoder.block[0].layer[1].EncDecAttention
-        attention.q = torch.nn.Sequential(attention.q)
+        attention.q = torch.nn.Sequential(attention.q, torch.nn.Tanh())
 
 
 class InitFlagTest(PretrainCase):

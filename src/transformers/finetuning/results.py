@@ -10,6 +10,7 @@ from huggingface_hub import ModelCard, ModelCardData
 
 from ..pretraining.folder.names import CARD_NAME, PREDICTION_NAMES
 from ..pretraining.folder.record import RunRecord
+from ..pretraining.model.carried_code import read_code
 from ..pretraining.report.card import invocation, loading_code, on_the_hub
 from ..pretraining.report.markdown import block, code
 from ..pretraining.settings.flags import without
@@ -75,7 +76,7 @@ def write_predictions(folder: Path, split: str, rows: list[Row], by_seed: list[l
 def write_card(folder: Path, name: str, record: RunRecord, model: Any, metrics: dict[str, Any]) -> None:
     plan = record.plan
     text = f"{plan['prefix']} Your input".lstrip()
-    use = f"""{loading_code(model, "AutoModelForSeq2SeqLM")}
+    use = f"""{loading_code(model, read_code(model), "AutoModelForSeq2SeqLM")}
 ids = model.generate(**tokenizer({text!r}, return_tensors="pt"))
 print(tokenizer.decode(ids[0], skip_special_tokens=True))"""
     command = invocation(without(record.flags, ["cache_dir"]), record.objects, "finetune")

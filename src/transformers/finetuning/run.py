@@ -18,6 +18,7 @@ from ..pretraining.folder.input_digests import InputDigests
 from ..pretraining.folder.names import TRIAL_PREFIX, WORK_NAME
 from ..pretraining.folder.record import RunRecord
 from ..pretraining.folder.run_folder import RunFolder
+from ..pretraining.model.carried_code import carry_code
 from ..pretraining.model.saved import SavedModel
 from ..pretraining.result import PretrainingRun
 from ..pretraining.settings.digests import digest
@@ -235,6 +236,7 @@ def _train_and_publish(
             metrics |= scores_of(task, split, by_seed)
             write_predictions(folder.staging, split, task.splits[split], by_seed, chosen.index(best))
         model.save_pretrained(folder.staging)
+        carry_code(model, folder.staging)
         task.tokenizer.save_pretrained(folder.staging)
         write_card(folder.staging, folder.path.name, record, model, metrics)
         folder.stage_results("all", metrics)

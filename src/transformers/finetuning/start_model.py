@@ -8,8 +8,10 @@ import torch
 
 from ..configuration_utils import PreTrainedConfig
 from ..generation import GenerationConfig
+from ..pretraining.console import warn
 from ..pretraining.families import family_of_config
 from ..pretraining.model.build import ModelBuilder
+from ..pretraining.model.carried_code import code_of
 from ..pretraining.model.config import check_config
 from ..pretraining.model.saved import SavedModel
 from ..pretraining.model.token_ids import fit_generation, fit_to_tokenizer
@@ -23,7 +25,11 @@ def _builder(saved: SavedModel, flags: Flags) -> ModelBuilder:
 
 
 def load_config(saved: SavedModel, flags: Flags) -> PreTrainedConfig:
-    check_config(config := _builder(saved, flags).config("t5"))
+    builder = _builder(saved, flags)
+    check_config(config := builder.config("t5"))
+    # This reads the class's file, which may be edited while it trains.
+    if builder.own_class and (obstacle := code_of(builder.own_class, type(config)).obstacle):  # type: ignore[arg-type]
+        warn(f"The model's code is not saved with it: {obstacle}. The Auto classes will not load it.")
     return config
 
 

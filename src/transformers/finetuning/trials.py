@@ -13,10 +13,12 @@ from typing import Any
 from ..data.data_collator import DataCollatorForSeq2Seq, DataCollatorWithPadding
 from ..pretraining.console import say
 from ..pretraining.distributed.group import Processes
+from ..pretraining.families import family_of_config
 from ..pretraining.model.build import load_weights
 from ..pretraining.report.log_lines import Bars
 from ..pretraining.settings.flags import Flags, part_of
 from ..pretraining.training.callbacks import non_finite_guard
+from ..pretraining.training.parameter_groups import raise_least_scales
 from ..trainer import DEFAULT_PROGRESS_CALLBACK
 from ..trainer_callback import PrinterCallback, TrainerCallback
 from ..trainer_non_finite import NonFiniteLossError
@@ -131,7 +133,7 @@ class Trials:
         set_seed(seed)
         trainer = self._trainer(model := self.new_model(), rate, seed)
         # Before a checkpoint's weights are loaded, so that a resume finds the same groups.
-        trainer.create_optimizer()
+        raise_least_scales(trainer.create_optimizer(), model, family_of_config(model.config))
         try:
             trainer.train(resume_from_checkpoint=self.processes.first(lambda: find_whole_checkpoint(folder)))
         except NonFiniteLossError:

@@ -16,10 +16,11 @@ from .console import say, warn
 from .data.lanes import LaneRows
 from .data.prepare import PreparedText
 from .distributed.signals import Preempted
-from .families import FAMILIES
+from .families import FAMILIES, plain_outline
 from .folder.names import CARD_NAME, PLOT_NAME, RECORD_NAME, STATE_NAME
 from .job import Job
 from .model.build import ModelBuilder, left_ordinary, load_weights, require_same_class
+from .model.carried_code import code_of
 from .model.config import check_config, check_memory, refuse_layer_drop
 from .model.operations import Operations
 from .model.token_ids import fit_generation, fit_to_tokenizer
@@ -32,7 +33,7 @@ from .settings.arguments import IDLE_FLAGS, ModelArguments
 from .settings.flags import declared_defaults
 from .settings.hardware import for_processes, for_this_machine
 from .settings.plan import Plan, Settings, make_settings
-from .settings.recipe import Workload
+from .settings.recipe import Workload, zero_starts
 from .training.fast_step import choose_step
 from .training.trainer import PretrainingTrainer
 from .tuned_init import tune_initial_values
@@ -70,6 +71,9 @@ def load_config(job: Job, settings: Settings) -> PreTrainedConfig:
         builder, saved = ModelBuilder(settings.model, job.code("model_class")), _saved_model(job, settings.model)
         config = builder.saved_config(saved) if saved else builder.config(settings.model_type)
         check_config(config)
+        if builder.own_class:
+            # Preparing the text may take hours, in which its file may be edited.
+            code_of(builder.own_class, type(config))  # type: ignore[arg-type]
         # The user's own code may not run without weights.
         is_exempt = builder.own_class or settings.training.deepspeed or settings.run.prepare_only
         if type(config).__module__.startswith("transformers.") and not is_exempt:
@@ -107,13 +111,17 @@ def workload_of(job: Job, settings: Settings, text: PreparedText, model: Any) ->
         return None
     rows, length, args = text.rows.train, settings.objective.max_seq_length, settings.training
     shape = settings.step_rows, length, text.objective.lengths(length)[1]
+    # A variant gets the optimizer that its baseline would.
+    counted = model if has_t5_blocks(model) or not settings.family.has_uneven_scales else plain_outline(model.config)
     return Workload(
         model=model,
         is_new=not job.start.saved,
+        # Under FSDP, only the first process may have loaded the weights.
+        zero_starts=[] if job.start.saved else job.processes.first(lambda: zero_starts(model)),
         rows=rows,
         has_lanes=isinstance(rows, LaneRows),
         steps=max(settings.rows_to_train(rows) / settings.step_rows, 1),
-        step_operations=Operations.of(model).of_batch(*shape) if has_t5_blocks(model) else 0,
+        step_operations=Operations.of(counted).of_batch(*shape) if has_t5_blocks(counted) else 0,
         is_on_cpu=args.device.type == "cpu",
         is_bf16=args.bf16,
     )
@@ -125,7 +133,8 @@ def open_trainer(
 ) -> Iterator[PretrainingTrainer]:
     """Meanwhile a signal saves the run before it stops it. Afterwards `model` is an ordinary model again."""
     if job.start.trains and not job.start.saved and plan.model.init == "tuned":
-        tune_initial_values(model, plan.training.seed)
+        if own := tune_initial_values(model, plan.training.seed):
+            say(f"These tensors, which a plain model lacks, keep their class's values: {', '.join(own)}")
     trainer = PretrainingTrainer(job, plan, text, model, callbacks or [])
     with left_ordinary(model), trainer.signals:
         try:
@@ -207,7 +216,7 @@ def publish(trainer: PretrainingTrainer, metrics: dict[str, float]) -> None:
         folder.stage_results("all", metrics)
     if folder.is_locked and record.trains:
         plot_loss(trainer.state, folder.staging / PLOT_NAME, list(text.rows.validation_rows))
-        write_card(folder.staging / CARD_NAME, trainer.plan, record, trainer.given_model, text, metrics)
+        write_card(folder.staging / CARD_NAME, trainer.plan, record, trainer.given_model, trainer.code, text, metrics)
         folder.publish(record, "trained")
     elif folder.is_locked:
         folder.publish_score(record)

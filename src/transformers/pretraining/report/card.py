@@ -12,6 +12,7 @@ from ..data.prepare import PreparedText
 from ..distributed.fsdp import own_class
 from ..folder.names import PLOT_NAME
 from ..folder.record import RunRecord
+from ..model.carried_code import Code
 from ..model.token_ids import vocabulary_size
 from ..objectives.catalog import kind_of, noise_defaults
 from ..settings.flags import Flags, spell, without
@@ -94,26 +95,27 @@ def on_the_hub(name: str | None) -> list[str] | None:
     return [name] if name and re.fullmatch(r"[\w.-]+/[\w.-]+", name) and not Path(name).exists() else None
 
 
-def loading_code(model: Any, auto_class: str) -> str:
-    code = f'from transformers import {auto_class}, AutoTokenizer\n\nfolder = "path/to/this/model"\n'
-    code += "tokenizer = AutoTokenizer.from_pretrained(folder)\n"
-    if hasattr(model.config, "auto_map"):
-        return f"{code}model = {auto_class}.from_pretrained(folder, trust_remote_code=True)"
-    if own_class(model).__module__.startswith("transformers."):
-        return f"{code}model = {auto_class}.from_pretrained(folder)"
-    return f"{code}model = {own_class(model).__name__}.from_pretrained(folder)  # Its code is not in this folder."
+def loading_code(model: Any, carried: Code | None, auto_class: str) -> str:
+    trust = ", trust_remote_code=True" if carried and carried.files else ""
+    start = f'from transformers import {auto_class}, AutoTokenizer\n\nfolder = "path/to/this/model"\n'
+    start += f"tokenizer = AutoTokenizer.from_pretrained(folder{trust})\n"
+    if carried and carried.obstacle:
+        return f"{start}model = {own_class(model).__name__}.from_pretrained(folder)  # Its code is not in this folder."
+    return f"{start}model = {auto_class}.from_pretrained(folder{trust})"
 
 
 def _facts(plan: Plan, record: RunRecord, text: PreparedText) -> list[str]:
     args, noise = plan.training, plan.objective
     transform = record.flags.get("transform") or record.objects.get("transform")
     precision = "bf16" if args.bf16 else "fp16" if args.fp16 else "fp32"
+    untuned = ", ".join(map(code, record.plan.get("untuned", ())))
     noise_flags = {name: getattr(noise, name) for name in noise_defaults(noise.objective)}
     return [
         f"Text: {code(text.name)}" + (f", passed through {code(transform)}" if transform else ""),
         *(f"Source: {code(each.name)}, with {each.share:.1%} of the tokens" for each in text.rows.shares),
         *([f"Noise: {code(spell(noise_flags))}"] if noise_flags else []),
         *([f"Initial values: {code('--init tuned')}"] if plan.model.init == "tuned" else []),
+        *([f"Tuned in a plain model, but not in this one: {untuned}"] if untuned else []),
         f"Length: {record.step:,} steps of {plan.step_rows:,} rows of up to {noise.max_seq_length:,} input tokens",
         f"Optimizer: {code(plan.optimizer_flags)}",
         f"Hardware: {args.world_size} process(es) on {args.device.type}, in {precision}",
@@ -122,7 +124,13 @@ def _facts(plan: Plan, record: RunRecord, text: PreparedText) -> list[str]:
 
 
 def write_card(
-    path: Path, plan: Plan, record: RunRecord, model: Any, text: PreparedText, metrics: dict[str, float]
+    path: Path,
+    plan: Plan,
+    record: RunRecord,
+    model: Any,
+    carried: Code | None,
+    text: PreparedText,
+    metrics: dict[str, float],
 ) -> None:
     objective, tag = text.objective, kind_of(plan.objective.objective).tag
     results = {f"{split}_{name}": what for split in ("train", "eval", "test") for name, what in _RESULTS.items()}
@@ -146,7 +154,7 @@ def write_card(
         origin=record.flags.get("model_name_or_path") or record.objects.get("pretrained_model"),
         objective=objective.name if tag else code(objective.name),
         uses=objective.uses(),
-        loading=block("python", loading_code(model, plan.family.architecture.auto_class.__name__)),
+        loading=block("python", loading_code(model, carried, plan.family.architecture.auto_class.__name__)),
         facts=_facts(plan, record, text),
         how_to_repeat=_how_to_repeat(record),
         results=results,
