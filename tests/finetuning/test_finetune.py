@@ -16,7 +16,7 @@ from tests.pretraining.pretrain_helper import read, snapshot, weights
 from tests.trainer.ranks_helper import on_ranks
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer, ProphetNetConfig, ProphetNetForConditionalGeneration
 from transformers.cli.transformers import app
-from transformers.finetuning.recipe import RATES, search_rate
+from transformers.finetuning.recipe import RATES, search_rate, training_order
 from transformers.pretraining.settings.flags import spell
 from transformers.testing_utils import slow
 
@@ -52,6 +52,17 @@ def test_the_search_widens_until_the_best_rate_is_inside(best):
 
 def test_the_search_goes_down_from_rates_that_diverge():
     assert search_rate(0.02, lambda rate: -math.inf if rate > 1e-3 else rate) == 1e-3
+
+
+@pytest.mark.parametrize("rows", [3, 64, 1000])
+def test_the_order_has_each_row_as_often_and_steps_of_like_lengths_without_a_trend(rows):
+    order = training_order(range(rows), steps=3 * rows, step_rows=4, seed=0)
+    assert sorted(order) == sorted([*range(rows)] * 12)
+    assert order != training_order(range(rows), 3 * rows, 4, seed=1)
+    if rows > 3:
+        steps = [order[first : first + 4] for first in range(0, len(order), 4)]
+        assert statistics.fmean(max(step) - min(step) for step in steps) < rows / 6
+        assert 0.4 < statistics.fmean(one[0] < other[0] for one, other in zip(steps, steps[1:])) < 0.6
 
 
 def finetune_on_a_rank(flags):

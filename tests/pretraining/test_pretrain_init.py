@@ -107,8 +107,8 @@ class OtherFamiliesTest(TestCasePlus):
     def test_the_encoders_heads_look_at_each_neighbour(self, name):
         tune_initial_values(model := other_model(name))
         for layer in attentions_when_copying(model)[0].encoder_attentions:
-            offsets = layer[0, :2, 1:-1].argmax(-1) - torch.arange(1, 63)
-            self.assertGreater((offsets == torch.tensor([[-1], [1]])).float().mean(), 0.6)
+            offsets = layer[0, : layer.shape[1] // 2, 1:-1].argmax(-1) - torch.arange(1, 63)
+            self.assertGreater((offsets == torch.tensor([[-1], [1]])[: len(offsets)]).float().mean(), 0.6)
 
     @parameterized.expand(["t5", "umt5", "bart", "mbart", "t5gemma", "uneven_t5gemma"])
     def test_every_layer_of_the_encoder_attends_200_places_away(self, name):

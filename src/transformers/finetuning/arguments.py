@@ -64,7 +64,7 @@ _NOT_FOLLOWED = {
     "eval_do_concat eval_use_gather include_for_metrics": "each training is scored once, at its end, by --metric",
     "resume_from_checkpoint save_only_model save_on_each_node ignore_data_skip": "the same command does what is left",
     "generation_max_length generation_config": "--max_target_length and --generation_num_beams say how it generates",
-    "dataloader_drop_last dataloader_in_order": "every row is trained on or scored, in its place",
+    "dataloader_drop_last dataloader_in_order train_sampling sortish data_seed auto_find": "it makes its own batches",
     "fsdp deepspeed parallelism_config": "it does not shard a model",
     "push_to_hub hub_": "upload the folder with `hf upload`",
 }

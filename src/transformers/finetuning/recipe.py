@@ -1,7 +1,9 @@
 """How a model is fine-tuned where no flag says otherwise, and the search for its learning rate."""
 
 import math
-from collections.abc import Callable
+import random
+from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any
 
 from ..configuration_utils import PreTrainedConfig
@@ -14,8 +16,8 @@ from ..pretraining.settings.recipe import recipe, scales_its_steps
 RATES = [float(f"{digit}e{power}") for power in range(-7, 0) for digit in (1, 3)] + [1.0]
 # Where the search begins for a model of this width, with steps that are relative to each tensor's size or absolute.
 _WIDTH, _RELATIVE_RATE, _ABSOLUTE_RATE = 128, 0.02, 0.001
-_STEP_ROWS, _EPOCHS, _LEAST_STEPS = 16, 3, 400
-_SHORT_ROW = 256
+_STEP_ROWS, _EPOCHS, _LEAST_STEPS = 16, 3, 300
+_SHORT_ROW, _POOLED_STEPS = 256, 8
 _DEFAULTS = {"warmup_steps": 0.05, "weight_decay": 0.0, "save_total_limit": 1, "logging_nan_inf_filter": False}
 
 
@@ -45,6 +47,23 @@ def plan_training(flags: Flags, config: PreTrainedConfig, rows: int, longest: in
         least = 1 if "num_train_epochs" in flags else _LEAST_STEPS
         plan["max_steps"] = max(math.ceil(flags.get("num_train_epochs", _EPOCHS) * per_epoch), least)
     return plan
+
+
+def training_order(lengths: Sequence[int], steps: int, step_rows: int, seed: int) -> list[int]:
+    """
+    The rows of all steps, in shuffled epochs. Each step has rows of like length, which saves padding. Trainer's own
+    grouping would go from long rows to short ones, and a model then learns to stop too soon.
+    """
+    rng, order = random.Random(seed), list[int]()
+    while len(order) < steps * step_rows:
+        order += rng.sample(range(len(lengths)), len(lengths))
+    pool = step_rows * max(min(_POOLED_STEPS, len(lengths) // step_rows), 1)
+    del order[steps * step_rows :]
+    for start in range(0, len(order), pool):
+        rows = sorted(order[start : start + pool], key=lengths.__getitem__)
+        batches = [rows[first : first + step_rows] for first in range(0, len(rows), step_rows)]
+        order[start : start + pool] = chain.from_iterable(rng.sample(batches, len(batches)))
+    return order
 
 
 def first_rate(plan: Flags, config: PreTrainedConfig) -> float:

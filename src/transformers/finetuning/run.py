@@ -28,6 +28,7 @@ from ..pretraining.settings.hardware import for_this_machine
 from ..pretraining.settings.inputs import Inputs
 from ..pretraining.settings.user_code import code_flags, name_of, remember_consent
 from ..trainer_callback import TrainerCallback
+from ..utils import logging
 from .arguments import DEFAULT_OUTPUT_DIR, SPLITS, TaskArguments, gather_flags
 from .metrics import metric_of
 from .place import place_run
@@ -92,6 +93,7 @@ def finetune(
         [`FinetuningRun`]: The model, the tokenizer, the metrics and the folder.
     """
     flags, objects = _parse(model, flags, metric=metric, model_class=model_class, transform=transform)
+    tables = {"train_dataset": train_dataset, "eval_dataset": eval_dataset, "test_dataset": test_dataset}
     launch = launch_processes(flags)
     with ExitStack() as cleanup, tolerant_console():
         processes = cleanup.enter_context(closing(Processes(range(launch.world_size), launch.process_index)))
@@ -99,7 +101,7 @@ def finetune(
         # Read the task
         saved = SavedModel.open(flags["model_name_or_path"], flags, **objects)
         config = load_config(saved, flags)
-        rows, counts = load_splits(flags, dict(zip(SPLITS, (train_dataset, eval_dataset, test_dataset))))
+        rows, counts = load_splits(flags, dict(zip(SPLITS, tables.values())))
         own_metric = metric_of(objects.get("metric") or flags.get("metric", TaskArguments.metric))
         for each in filter(None, (own_metric.function, saved.code("model_class"), saved.code("transform"))):
             cleanup.enter_context(unchanged_by_use(each))
@@ -117,17 +119,23 @@ def finetune(
         # Plan and place
         longest = max(sum(map(len, row.values())) for row in task.examples["validation"])
         plan = plan_training(flags, config, len(rows["train"]), longest, launch.world_size * max(launch.n_gpu, 1))
-        folder, record = _place(flags, plan, saved, task, rows, processes, cleanup)
+        folder, record = _place(flags, plan, saved, task, rows, tables, processes, cleanup)
 
         # Train and publish
         if record.stage != "finished":
             stem = (
                 folder.work / f"{TRIAL_PREFIX}{digest(sorted(record.flags.items()), sorted(record.contents.items()))}"
             )
+            cleanup.callback(logging.set_tqdm_hook, logging.set_tqdm_hook(_without_a_bar))
             start = partial(new_model, saved, flags, config, task)
             trials = Trials(stem, for_this_machine(plan), task, start, processes, callbacks or [])
             _train_and_publish(trials, first_rate(plan, config), folder, record, rows, counts)
         return _result(folder.path, saved, processes)
+
+
+def _without_a_bar(make: Callable[..., Any], args: Any, options: dict[str, Any]) -> Any:
+    """Each training loads and saves a model, and their bars would bury its one line."""
+    return make(*args, **options | {"disable": True})
 
 
 def _parse(model: Any, flags: Flags, **code: Any) -> tuple[Flags, dict[str, Any]]:
@@ -162,6 +170,7 @@ def _place(
     saved: SavedModel,
     task: Task,
     rows: dict[str, list[Row]],
+    tables: dict[str, Any],
     processes: Processes,
     cleanup: ExitStack,
 ) -> tuple[RunFolder, RunRecord]:
@@ -175,7 +184,7 @@ def _place(
         without(flags, (*SECRETS, *LOCATION_FLAGS)),
         without(plan, (*SECRETS, *LOCATION_FLAGS)) | inherited | derived,
         overwrote=bool(flags.get("overwrite_output_dir")),
-        objects={name: name_of(each) for name, each in saved.objects.items()},
+        objects={name: name_of(each) for name, each in (saved.objects | tables).items() if each is not None},
         kind="finetuning",
     )
     folders: list[RunFolder] = []

@@ -27,6 +27,7 @@ from ..trainer_seq2seq import Seq2SeqTrainer
 from ..trainer_utils import set_seed
 from ..training_args_seq2seq import Seq2SeqTrainingArguments
 from ..utils.durable_files import sync, write_durably
+from .recipe import training_order
 from .task import Task
 
 
@@ -113,12 +114,16 @@ class Trials:
         own = {"output_dir": str(self._folder(rate, seed)), "learning_rate": rate, "seed": seed}
         # A `forward` of one's own need not name its arguments.
         fixed = {"predict_with_generate": True, "remove_unused_columns": False, "label_names": ["labels"]}
+        own["train_sampling_strategy"] = "sequential"
+        examples = self.task.examples["train"]
+        lengths = [len(each["input_ids"]) + len(each["labels"]) for each in examples]
+        order = training_order(lengths, self.plan["max_steps"], self.plan["total_batch_size"], seed)
         args = part_of(deepcopy(self.plan) | own | fixed, Seq2SeqTrainingArguments)
         trainer = Seq2SeqTrainer(
             model,
             args,
             DataCollatorForSeq2Seq(self.task.tokenizer, model),
-            self.task.examples["train"],  # type: ignore[arg-type]
+            [examples[index] for index in order],  # type: ignore[arg-type]
             processing_class=self.task.tokenizer,
             callbacks=[non_finite_guard(args), *self.callbacks],
         )

@@ -63,12 +63,15 @@ def tune_t5(model: Any, generator: torch.Generator) -> None:
             if gain and isinstance(layer, nn.Linear) and layer.out_features == config.d_model:
                 layer.weight.copy_(draw(layer.weight, factor * depth * gain / (1 - _RESERVED) ** 0.5, generator))
                 layer.weight[:reserved] = 0
-        near = head_sharpness(config.num_heads, stack is model.decoder).count_nonzero() * config.d_kv
+        near = int(head_sharpness(config.num_heads, stack is model.decoder).count_nonzero())
         for block in stack.block:
             attention = _attentions(block)[0]
-            attention.q.weight.copy_(draw(attention.q.weight, factor * config.d_kv**-0.5, generator))[:near] *= _QUERY
+            queries = attention.q.weight.copy_(draw(attention.q.weight, factor * config.d_kv**-0.5, generator))
+            queries[: near * config.d_kv] *= _QUERY
             if attention.has_relative_attention_bias:
-                attention.relative_attention_bias.weight.copy_(_near(attention, stack is model.decoder))
+                bias = attention.relative_attention_bias.weight
+                bias.copy_(torch.randn(bias.shape, generator=generator) * factor * config.d_model**-0.5)
+                bias[:, :near] = _near(attention, stack is model.decoder)[:, :near]
 
     # In half of the heads, queries are keys and read only what is reserved, so a token attends to its copies in the
     # input. The others are as T5's own, and take in all of it, as a classifier must.
