@@ -40,8 +40,12 @@ TAGS = dict(
         "name do new very he the of was and that two to city end sign no other".split(),
     )
 )
-# The flags of each, with the steps that take about ten minutes on two cores.
-RECIPES: dict[str, dict[str, Any]] = {}
+# What each changes in `--recipe small`, whose tokenizer all get. The steps take about ten minutes on two cores.
+RECIPES: dict[str, dict[str, Any]] = {
+    "small": {"max_steps": 3000},
+    "default": {"objective": "span", "max_steps": 3600},
+    "stock": {"objective": "span", "init": "stock", "max_steps": 3600},
+}
 CONTROL, T5_SMALL = "untrained", "google-t5/t5-small"
 
 
@@ -74,15 +78,18 @@ def task_rows(folder: Path) -> dict[str, list[dict[str, str]]]:
 
 def pretrained(args: argparse.Namespace, recipe: str, language: str) -> str:
     folder = args.data / ("nerkor-hu-text" if language == "hu" else "wikipedia-en")
+    shared = {} if recipe == "small" else {"tokenizer_name": pretrained(args, "small", language)}
     with contextlib.redirect_stdout(sys.stderr):
         return pretrain(
+            recipe="small",
             train_dataset=Dataset.from_parquet(str(folder / "train.parquet")).to_dict()["text"][:ARTICLES],
             validation_file=folder / "validation.parquet",
             max_eval_samples=256,
             save_strategy="no",
             disable_tqdm=True,
+            config_overrides=f"d_model={args.width},num_heads={args.width // 32},d_ff={3 * args.width}",
             output_dir=args.output_dir / f"{language}-{recipe}",
-            **RECIPES[recipe],
+            **RECIPES[recipe] | shared,
         ).output_dir
 
 
@@ -110,6 +117,7 @@ def main() -> None:
     parser.add_argument("--contenders", nargs="+", choices=[*RECIPES, T5_SMALL], default=[*RECIPES, T5_SMALL])
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=SUITE)
     parser.add_argument("--split", choices=["validation", "test"], default="test")
+    parser.add_argument("--width", type=int, default=128, help="The hidden size. Give each its own --output_dir.")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--jobs", type=int, default=2)
     args = parser.parse_args()

@@ -47,7 +47,8 @@ def test_each_patch_has_tests_and_each_test_and_example_a_patch():
 def test_imports_point_down():
     """The map in CONTRIBUTING.md. `loss` and `utils` are at the bottom, and only the commands know `pretraining`."""
     below = {
-        "cli": {"pretraining"},
+        "cli": {"finetuning", "pretraining"},
+        "finetuning": {"pretraining", "data", "trainer_resume", "trainer_non_finite"},
         "pretraining": {"data", "trainer_resume", "trainer_non_finite", "trainer_weights", "integrations", "loss"},
         "trainer_non_finite": {"trainer_resume"},
         "trainer_resume": {"data"},

@@ -202,6 +202,21 @@ class InitFlagTest(PretrainCase):
             self.train(max_steps=1, optim=optim)
         self.assertEqual("--optim" in "".join(logs.output), is_blamed)
 
+    def test_the_position_bias_decays_and_the_far_heads_take_no_steps_of_the_near_ones_size(self):
+        flags = {"max_steps": 1, "warmup_steps": 0, "optim": "muon"}
+        start = self.train(**flags, learning_rate=0, output_dir="start").model.get_parameter(BIAS)
+        change = self.train(**flags, learning_rate=0.04).model.get_parameter(BIAS) - start
+        # Adam's first step is of the size of its rate. No row reaches the last bucket.
+        self.assertAlmostEqual(change[:, 1].abs().max().item(), 0.04, delta=0.005)
+        torch.testing.assert_close(change[-1], -0.04 * 0.1 * start[-1])
+
+    def test_a_named_recipe_is_recorded_as_its_flags_and_others_win(self):
+        run = self.train(recipe="small", config_overrides="d_model=8,vocab_size=300", max_steps=1)
+        flags, config = read("out/run_flags.json")["flags"], run.model.config
+        self.assertEqual((flags["objective"], flags["max_seq_length"], "recipe" in flags), ("bart", 32, False))
+        self.assertEqual((config.model_type, config.d_model, config.num_layers), ("t5", 8, 3))
+        self.assert_refused("--recipe", self.train, recipe="small", model_name_or_path="out")
+
     def test_a_separate_heads_rate_survives_a_kill(self):
         flags = {"config_overrides": MODEL["config_overrides"] + ",tie_word_embeddings=false"}
         self.train(**flags, output_dir="whole")

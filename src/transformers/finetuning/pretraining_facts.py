@@ -17,7 +17,18 @@ from ..pretraining.settings.flags import LOCATION_FLAGS, Flags, declared_default
 
 # They change neither the weights nor the score, or are compared by what they lead to.
 _NOT_RECIPE = (*HOW_FLAGS, *LOCATION_FLAGS, "eval", "do_", "push_", "hub_", "report_to", "run_name", "per_device_eval")
-_NOT_SHOWN = {*PATH_FLAGS, "test_file", "seed", "data_seed", "seeds", "untuned", "pretraining", "lanes", "zero_starts"}
+_NOT_SHOWN = {
+    *PATH_FLAGS,
+    "test_file",
+    "seed",
+    "data_seed",
+    "seeds",
+    "untuned",
+    "pretraining",
+    "lanes",
+    "zero_starts",
+    "position_decay",
+}
 
 
 def read_json(path: Path) -> dict[str, Any]:

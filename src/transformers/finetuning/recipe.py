@@ -10,7 +10,7 @@ from ..configuration_utils import PreTrainedConfig
 from ..pretraining.families import family_of_config
 from ..pretraining.settings.batch_size import split_step
 from ..pretraining.settings.flags import Flags
-from ..pretraining.settings.recipe import recipe, scales_its_steps
+from ..pretraining.settings.recipe import fading_decay, recipe, scales_its_steps
 
 
 RATES = [float(f"{digit}e{power}") for power in range(-7, 0) for digit in (1, 3)] + [1.0]
@@ -18,7 +18,7 @@ RATES = [float(f"{digit}e{power}") for power in range(-7, 0) for digit in (1, 3)
 _WIDTH, _RELATIVE_RATE, _ABSOLUTE_RATE = 128, 0.02, 0.001
 _STEP_ROWS, _EPOCHS, _LEAST_STEPS = 16, 3, 300
 _SHORT_ROW, _POOLED_STEPS = 256, 8
-_DEFAULTS = {"warmup_steps": 0.05, "weight_decay": 0.0, "save_total_limit": 1, "logging_nan_inf_filter": False}
+_DEFAULTS = {"warmup_steps": 0.05, "save_total_limit": 1, "logging_nan_inf_filter": False}
 
 
 def plan_training(flags: Flags, config: PreTrainedConfig, rows: int, longest: int, devices: int) -> Flags:
@@ -46,7 +46,7 @@ def plan_training(flags: Flags, config: PreTrainedConfig, rows: int, longest: in
         per_epoch = math.ceil(rows / plan["total_batch_size"])
         least = 1 if "num_train_epochs" in flags else _LEAST_STEPS
         plan["max_steps"] = max(math.ceil(flags.get("num_train_epochs", _EPOCHS) * per_epoch), least)
-    return plan
+    return {"weight_decay": fading_decay(plan["max_steps"])} | plan
 
 
 def training_order(lengths: Sequence[int], steps: int, step_rows: int, seed: int) -> list[int]:

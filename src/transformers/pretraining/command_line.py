@@ -24,12 +24,12 @@ documentation, offline. After a kill, the same command does what is left. A firs
 .yaml is a file of flags."""
 _SHORT_HELP: dict[str, list[tuple[str, str, str]]] = {
     "The model": [
+        ("recipe", "small", "A tiny T5 under BART's noise: the best on tasks after minutes on a CPU."),
         ("config_name", "NAME", ""),
         ("config_overrides", "A=1,B=2", ""),
         ("model_name_or_path", "NAME", "Continue pretraining these weights or, with --do_eval alone, score them."),
         ("model_class", "MODULE:CLASS", "Build a model class of your own."),
         ("tokenizer_name", "NAME", "By default the pretrained model's, or one that is trained on the corpus."),
-        ("lossless_tokenizer", "", ""),
     ],
     "The text": [
         ("train_file", "PATH ...", "Files, globs or folders of text, JSON, CSV or Parquet. Each is a source."),

@@ -59,6 +59,9 @@ class ObjectiveArguments:
 
 @dataclass(frozen=True)
 class RunArguments:
+    recipe: Literal["small"] | None = flag(
+        None, "`small` is a tiny T5 under BART's noise, which does best on tasks after minutes on a CPU."
+    )
     transform: str | None = flag(None, "Pass all text through a function of your own, named as `module:function`.")
     adafactor: bool = flag(False, "Use the Flax script's optimizer: scaled Adafactor.")
     z_loss: float = flag(0.0, "The weight of T5's z-loss. T5 itself used 1e-4.")

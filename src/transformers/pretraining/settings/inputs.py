@@ -17,6 +17,7 @@ from .arguments import check_ranges
 from .digests import digest
 from .flags import LOCATION_FLAGS, SECRETS, Flags, normalize, without
 from .flags_file import FILE_SUFFIXES, read_flags_file
+from .named_recipes import with_named_recipe
 from .user_code import code_flags, import_named, name_of
 
 
@@ -101,7 +102,8 @@ class Inputs:
         for name in ("train_dataset", "eval_dataset"):
             if isinstance(rows := objects[name], list | tuple):
                 objects[name] = datasets.Dataset.from_list([{"text": r} if isinstance(r, str) else r for r in rows])
-        inputs = cls({**(normalize(read_flags_file(file)) if file else {}), **flags}, **objects)
+        flags = (normalize(read_flags_file(file)) if file else {}) | flags
+        inputs = cls(with_named_recipe(flags, objects["model"] is not None, "objective" in objects), **objects)
         inputs._check()
         if isinstance(inputs.train_dataset, datasets.IterableDataset | datasets.IterableDatasetDict):
             if not inputs.flags.setdefault("streaming", True):

@@ -29,6 +29,8 @@ _HEAD_RATES = {"adamw_rms": 1.0}
 _USUAL_HEAD_RATE = 0.5
 # What else those optimizers get with those initial values. Under Muon, Adam has the embeddings, norms and biases.
 TUNED_SETTINGS = {"adam_beta1": 0.8, "weight_decay": 0.01}
+# A weight decay that makes a run forget what it does not use, and the steps beyond which it falls with their number.
+_FADING_DECAY, _FADING_STEPS = 0.1, 1000
 # For the families whose tensors start at one size. Their rates are absolute, as AdamW's are.
 _EVEN_RECIPE: dict[str, Any] = {"weight_decay": 0.01, "warmup_steps": 0.05}
 _EVEN_CONTINUED_RATE = 2e-5
@@ -133,6 +135,7 @@ def recipe(flags: Mapping[str, Any], has_weights: bool, family: Family, work: Wo
         settings["optim_target_modules"] = family.muon_modules
     if work and hasattr(work.model.config, "initializer_factor") and takes_tuned_recipe({**flags, **chosen}, family):
         settings |= TUNED_SETTINGS | {"embedding_rate": _embedding_rate(optim, work)}
+        settings["position_decay"] = fading_decay(work.steps) if flags.get("weight_decay", True) else 0.0
     if work:
         # Halley's method is the faster way to Muon's step on a CPU.
         is_open = not optimizer_settings(optim_args).keys() & {"halley", "ns_steps"}
@@ -179,6 +182,11 @@ def _embedding_rate(optim: str, work: Workload) -> float:
     """A high rate teaches the embeddings soon, and its noise costs a long run more than that gains."""
     share = min(max((_EMBEDDING_STEPS / work.steps) ** 0.75, _LEAST_EMBEDDING_SHARE), 1.0)
     return round(EMBEDDING_RATES[optim] * share, 2) * work.model.config.initializer_factor
+
+
+def fading_decay(steps: float) -> float:
+    """A long run forgets no more of its start under it than a short one does."""
+    return _FADING_DECAY * min(_FADING_STEPS / steps, 1.0)
 
 
 def head_rate(optim: str, width: int) -> float:

@@ -33,8 +33,17 @@ def raise_least_scales(
     _set_apart(optimizer, zeros - norms, partial(_with_least_scale, scale=ZERO_START_SCALE))
 
 
+def decay_position_biases(optimizer: torch.optim.Optimizer, model: Any, decay: float, **settings: Any) -> None:
+    """[`Trainer`] spares them for their name. Without decay, a head that has become near-sighted stays so."""
+    biases = {each for name, each in model.named_parameters() if name.endswith("relative_attention_bias.weight")}
+    _set_apart(optimizer, biases, lambda _: {"weight_decay": decay, **settings})
+
+
 def regroup(optimizer: torch.optim.Optimizer, model: Any, plan: Plan) -> None:
     raise_least_scales(optimizer, model, plan.family, plan.values.get("zero_starts", ()))
+    if (decay := plan.values.get("position_decay")) is not None:
+        # Steps that were relative to the near heads' large biases would fill the far heads' with noise.
+        decay_position_biases(optimizer, model, decay, scale_parameter=False)
     if factor := plan.run.embedding_rate:
         table, head = model.get_input_embeddings(), model.get_output_embeddings()
         _set_apart(optimizer, {table.weight}, partial(_at_absolute_rate, factor=factor))

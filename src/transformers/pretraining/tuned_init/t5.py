@@ -10,7 +10,7 @@ from .parts import draw, head_sharpness, head_sides
 
 
 # How fast the sharpest heads' attention falls with the logarithm of the distance.
-_ENCODER_SLOPE, _DECODER_SLOPE = 5.0, 1.0
+_ENCODER_SLOPE, _DECODER_SLOPE = 2.0, 1.0
 # In slopes, how much less an encoder's head attends to the token itself and to the side that is not its own.
 _OTHER_SIDE = 2.0
 # The standard deviation of cross-attention's scores for tokens that differ.
