@@ -108,7 +108,8 @@ class FinetuneTest(FinetuneCase):
         transformers.set_seed(3)
         expected = AutoModelForSeq2SeqLM.from_config(transformers.AutoConfig.from_pretrained("base"))
         torch.testing.assert_close(self.seen.first_weights, expected.state_dict(), rtol=0, atol=0)
-        self.finetune(output_dir="other")
+        self.finetune(output_dir="other", seed=3, with_control=True)
+        self.assertEqual(weights("other-untrained"), weights("tuned"))
         base = AutoModelForSeq2SeqLM.from_pretrained("base")
         torch.testing.assert_close(self.seen.first_weights, base.state_dict(), rtol=0, atol=0)
 
@@ -222,7 +223,9 @@ class FinetuneTest(FinetuneCase):
         for name in names:
             with self.subTest(name):
                 self.pretrain(**{"config_overrides": None} | FAMILIES[name], output_dir=name)
-                run = self.finetune(name, max_steps=12, learning_rate=0.03, output_dir=f"{name}-tuned")
+                run = self.finetune(
+                    name, max_steps=20, learning_rate=0.01 if "bart" in name else 0.03, output_dir=f"{name}-tuned"
+                )
                 rows = read_rows(f"{run.output_dir}/test_predictions.jsonl")
                 self.assertTrue(all(row["prediction"] for row in rows))
                 self.assertEqual(

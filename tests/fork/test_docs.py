@@ -84,6 +84,7 @@ def folder(tmp_path, monkeypatch, stand_ins):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("HF_HOME", str(tmp_path / ".home"))
     monkeypatch.setattr("huggingface_hub.constants.HF_HOME", str(tmp_path / ".home"))
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / ".modules"))
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / ".cache")
 
     def write(name, lines):
@@ -96,8 +97,8 @@ def folder(tmp_path, monkeypatch, stand_ins):
     for name in ("valid.txt", "wikitext-2/valid.txt"):
         write(name, text(100))
     write("corpus/a.jsonl.gz", [json.dumps({"text": line}) for line in text(400)])
-    for name in ("train.csv", "valid.csv", "test.csv"):
-        write(name, ["text,answer", *(f"{line},{line.split()[0]}" for line in text(4))])
+    for name in ("train.jsonl", "test.jsonl"):
+        write(name, [json.dumps({"input": line, "target": line.split()[0]}) for line in text(4)])
     for name, subset in {"Salesforce/wikitext": "wikitext-103-raw-v1", "allenai/c4": "en"}.items():
         splits = [{"split": split, "path": f"{split}.txt"} for split in ("train", "validation")]
         write(
@@ -190,8 +191,9 @@ def pretrain(page, words, run):
         assert not (output / "model.safetensors").exists()
     else:
         assert json.loads((output / "trainer_state.json").read_bytes())["global_step"] == steps
-        model = AutoModelForSeq2SeqLM.from_pretrained(output)
-        assert len(AutoTokenizer.from_pretrained(output)) <= model.config.vocab_size
+        trust = {"trust_remote_code": "--model_class" in words}
+        model = AutoModelForSeq2SeqLM.from_pretrained(output, **trust)
+        assert len(AutoTokenizer.from_pretrained(output, **trust)) <= model.config.vocab_size
         assert all(weight.isfinite().all() for weight in model.parameters())
 
 
@@ -223,6 +225,13 @@ def follow(page, words, capsys):
     words = without_launcher(words)
     if trains(words):
         pretrain(page, words, run_here)
+    elif words[:2] == ["transformers", "finetune"]:
+        run_here(page, [*words, "--max_steps", "2", "--learning_rate", "0.01", "--disable_tqdm", "true"])
+        results = json.loads(Path(value_of("--output_dir", words), "all_results.json").read_bytes())
+        assert len(results["test_scores"]) == int(value_of("--seeds", words, 1))
+    elif words[:2] == ["transformers", "compare"]:
+        run_here(page, words)
+        assert all(Path(name).stat().st_size for name in words[words.index("--output") + 1 :])
     elif words[:2] == ["transformers", "fill"]:
         capsys.readouterr()
         run_here(page, words)

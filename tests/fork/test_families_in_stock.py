@@ -1,4 +1,4 @@
-"""Stock loads what is pretrained here, in every family, and computes the same."""
+"""Stock loads what is pretrained or fine-tuned here, in every family, and computes the same."""
 
 import json
 import runpy
@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from transformers import ByT5Tokenizer, pretrain
+from transformers import ByT5Tokenizer, finetune, pretrain
 
 
 HELPER = runpy.run_path(str(Path(__file__).parents[1] / "pretraining/families_helper.py"))
@@ -49,6 +49,10 @@ def test_stock_gives_the_same_tokens_and_logits(tmp_path, run_stock, monkeypatch
         )
         for index, (name, flags) in enumerate(models.items(), 3)
     }
+    rows = [{"input": text, "target": text.split()[2]} for text in texts[:20]]
+    for name in ("t5", "own"):
+        quick = {"max_steps": 2, "learning_rate": 0.01, "use_cpu": True}
+        runs[f"{name}-task"] = finetune(name, rows, **quick, output_dir=f"{name}-task")
     Path("squared.py").unlink()
     found = json.loads(run_stock(SCORE, TEXT, *(run.output_dir for run in runs.values())))
     for (name, run), (stock_ids, generated, logits) in zip(runs.items(), found, strict=True):

@@ -1,1 +1,1 @@
-"""Fine-tuning a pretrained model on a labelled task, and comparing the results."""
+"""Fine-tuning a pretrained model on a labelled task. `run` is the way in."""

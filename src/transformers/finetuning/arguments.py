@@ -19,6 +19,7 @@ SPLITS = ("train", "validation", "test")
 class TaskArguments:
     model_name_or_path: str | None = flag(None, "A run's folder, a checkpoint, or a model on the Hub.")
     untrained: bool = flag(False, "The control: that architecture and tokenizer, from the class's own initial values.")
+    with_control: bool = flag(False, "Also run that control, into OUTPUT_DIR-untrained.")
     train_file: list[str] | None = flag(None, "Labelled rows, in files of JSON Lines, JSON, CSV, TSV or Parquet.")
     validation_file: list[str] | None = flag(
         None, "The rows that choose the learning rate. By default a tenth of the training rows, and at most 1,000."
@@ -64,7 +65,8 @@ _NOT_FOLLOWED = {
     "eval_do_concat eval_use_gather include_for_metrics": "each training is scored once, at its end, by --metric",
     "resume_from_checkpoint save_only_model save_on_each_node ignore_data_skip": "the same command does what is left",
     "generation_max_length generation_config": "--max_target_length and --generation_num_beams say how it generates",
-    "dataloader_drop_last dataloader_in_order train_sampling sortish data_seed auto_find": "it makes its own batches",
+    "dataloader_drop_last dataloader_in_order train_sampling sortish data_seed auto_find "
+    "remove_unused label_names length_column": "it makes its own batches",
     "fsdp deepspeed parallelism_config": "it does not shard a model",
     "push_to_hub hub_": "upload the folder with `hf upload`",
 }
@@ -83,6 +85,8 @@ def gather_flags(given: Flags) -> Flags:
             raise ValueError(f"`finetune` does not take --{name}: {reason}. Drop it.")
     if fixed := sorted(parse_overrides(flags.get("config_overrides")).keys() - LIVE_OVERRIDES):
         raise ValueError(f"In fine-tuning, --config_overrides can set {', '.join(LIVE_OVERRIDES)}, not {fixed[0]}.")
+    if flags.get("with_control") and flags.get("untrained"):
+        raise ValueError("--untrained is the control, so --with_control has none to add. Drop one of them.")
     if not flags.get("model_name_or_path"):
         raise ValueError("Name the model to fine-tune first: a run's folder, a checkpoint, or a model on the Hub.")
     # It checks the flags that say how files are read.

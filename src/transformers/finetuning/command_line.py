@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from ..pretraining.command_line import Command, brief_errors, parse
 from ..pretraining.distributed.launch import disconnect_processes
 from .arguments import GROUPS
-from .compare import compare
+from .comparing.compare import compare
 from .run import finetune
 
 
@@ -29,6 +29,7 @@ _SHORT_HELP = {
     ],
     "The training": [
         ("untrained", "", ""),
+        ("with_control", "", ""),
         ("seeds", "N", ""),
         ("learning_rate", "RATE", "By default the validation rows choose it. For T5, relative to each tensor's size."),
         ("max_steps", "N", "Or pass --num_train_epochs. By default 3 epochs, and more for a small training set."),

@@ -14,8 +14,9 @@ from ..pretraining.console import say, tolerant_console, warn
 from ..pretraining.distributed.group import Processes
 from ..pretraining.distributed.launch import launch_processes
 from ..pretraining.folder.code_digest import CodeDigest, unchanged_by_use
+from ..pretraining.folder.full_disk import explain_full_disk
 from ..pretraining.folder.input_digests import InputDigests
-from ..pretraining.folder.names import TRIAL_PREFIX, WORK_NAME
+from ..pretraining.folder.names import TRIAL_PREFIX, WORK_NAME, cache_folder
 from ..pretraining.folder.record import RunRecord
 from ..pretraining.folder.run_folder import RunFolder
 from ..pretraining.model.carried_code import carry_code
@@ -94,6 +95,17 @@ def finetune(
     """
     flags, objects = _parse(model, flags, metric=metric, model_class=model_class, transform=transform)
     tables = {"train_dataset": train_dataset, "eval_dataset": eval_dataset, "test_dataset": test_dataset}
+    run = _run(without(flags, ["with_control"]), objects, tables, callbacks or [])
+    if flags.get("with_control"):
+        say("\nThe control, without the pretrained weights:")
+        control = {"untrained": True, "output_dir": f"{run.output_dir}-untrained"}
+        _run(without(flags, ["with_control"]) | control, objects, tables, callbacks or [])
+    return run
+
+
+def _run(
+    flags: Flags, objects: dict[str, Any], tables: dict[str, Any], callbacks: list[TrainerCallback]
+) -> FinetuningRun:
     launch = launch_processes(flags)
     with ExitStack() as cleanup, tolerant_console():
         processes = cleanup.enter_context(closing(Processes(range(launch.world_size), launch.process_index)))
@@ -128,8 +140,13 @@ def finetune(
             )
             cleanup.callback(logging.set_tqdm_hook, logging.set_tqdm_hook(_without_a_bar))
             start = partial(new_model, saved, flags, config, task)
-            trials = Trials(stem, for_this_machine(plan), task, start, processes, callbacks or [])
-            _train_and_publish(trials, first_rate(plan, config), folder, record, rows, counts)
+            trials = Trials(stem, for_this_machine(plan), task, start, processes, callbacks)
+            try:
+                _train_and_publish(trials, first_rate(plan, config), folder, record, counts)
+            except Exception as error:
+                if explained := explain_full_disk(error, folder.path, cache_folder(flags.get("cache_dir"))):
+                    raise explained from error
+                raise
         return _result(folder.path, saved, processes)
 
 
@@ -211,12 +228,7 @@ def _place(
 
 
 def _train_and_publish(
-    trials: Trials,
-    first: float,
-    folder: RunFolder,
-    record: RunRecord,
-    rows: dict[str, list[Row]],
-    counts: Counter[str],
+    trials: Trials, first: float, folder: RunFolder, record: RunRecord, counts: Counter[str]
 ) -> None:
     plan, task = record.plan, trials.task
     seed = plan.get("seed", declared_defaults()["seed"])
@@ -229,7 +241,7 @@ def _train_and_publish(
     if failed := [each for each in chosen if not each.predictions]:
         raise FloatingPointError(f"{failed[0]}. Pass a lower --learning_rate, and --bf16 in place of any --fp16.")
     predictions = {"validation": [each.predictions for each in chosen]}
-    predictions |= {"test": [trials.test(each) for each in chosen]} if "test" in rows else {}
+    predictions |= {"test": [trials.test(each) for each in chosen]} if "test" in task.splits else {}
 
     def publish() -> None:
         best = max(chosen, key=lambda trial: trial.merit)

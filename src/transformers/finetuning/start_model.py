@@ -70,6 +70,7 @@ def new_model(saved: SavedModel, flags: Flags, config: PreTrainedConfig, task: T
         max_length=task.answer_limit + 1,
         num_beams=flags.get("generation_num_beams", 1),
         use_cache=True,
+        bos_token_id=task.tokenizer.bos_token_id,
         pad_token_id=task.tokenizer.pad_token_id,
         eos_token_id=task.tokenizer.eos_token_id,
     )

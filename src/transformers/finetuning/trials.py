@@ -127,7 +127,7 @@ class Trials:
             processing_class=self.task.tokenizer,
             callbacks=[non_finite_guard(args), *self.callbacks],
         )
-        if "logging_steps" not in self.plan:
+        if not self.plan.keys() & {"logging_steps", "logging_strategy", "logging_first_step"}:
             trainer.remove_callback(PrinterCallback if args.disable_tqdm else DEFAULT_PROGRESS_CALLBACK)
             if not args.disable_tqdm:
                 trainer.add_callback(Bars())

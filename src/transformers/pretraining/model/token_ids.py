@@ -24,7 +24,7 @@ def vocabulary_size(config: PreTrainedConfig) -> int:
 def _special_ids(config: PreTrainedConfig, tokenizer: Any) -> dict[str, int | None]:
     start, eos = family_of_config(config).start, tokenizer.eos_token_id
     ids = {"pad_token_id": tokenizer.pad_token_id, "eos_token_id": eos}
-    if start != "pad":
+    if start != "pad" or tokenizer.bos_token_id is not None:
         ids["bos_token_id"] = eos if start == "bos" and tokenizer.bos_token_id is None else tokenizer.bos_token_id
     if getattr(config, "forced_eos_token_id", None) is not None:
         ids["forced_eos_token_id"] = eos

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ..pretraining.settings.flags import Flags, spell
+from ...pretraining.settings.flags import Flags, spell, without
+from ..pretraining_facts import recipe_of
+from ..task import FLAWS
 from .contenders import Contender
-from .pretraining_facts import recipe_of
-from .task import FLAWS
 
 
 # Budgets within this ratio count as equal.
@@ -66,7 +66,11 @@ def _flaws(each: Contender) -> Iterator[Note]:
 
 def differences(contenders: list[Contender]) -> list[Note]:
     pretrained = [(each.name, each.first.pretraining["recipe"]) for each in contenders if each.first.pretraining]
-    finetuned = [(each.name, recipe_of(each.first.record)) for each in contenders if each.first.is_finetuned]
+    finetuned = [
+        (each.name, without(recipe_of(each.first.record), ["untrained"]))
+        for each in contenders
+        if each.first.is_finetuned
+    ]
     return [
         *_budgets(contenders),
         *_data(contenders),

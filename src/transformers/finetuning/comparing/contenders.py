@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..pretraining.folder.record import RunRecord
-from ..pretraining.objectives.catalog import NOISE_FLAGS
-from ..pretraining.settings.digests import digest
-from ..pretraining.settings.flags import without
-from .pretraining_facts import count_weights, pretraining_facts, read_json, recipe_of, tokenizer_digest
+from ...pretraining.folder.record import RunRecord
+from ...pretraining.objectives.catalog import NOISE_FLAGS
+from ...pretraining.settings.digests import digest
+from ...pretraining.settings.flags import without
+from ..pretraining_facts import count_weights, pretraining_facts, read_json, recipe_of, tokenizer_digest
 
 
 # A loss can be set against another only if these agree, and the text.

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from ..pretraining.report.markdown import code
+from ...pretraining.report.markdown import code
 from .differences import Note
 
 

@@ -4,7 +4,7 @@ import os
 import statistics
 from collections.abc import Sequence
 
-from ..pretraining.console import say, tolerant_console
+from ...pretraining.console import say, tolerant_console
 from .comparison import Comparison, ComparisonRow, known_suffix
 from .contenders import Contender, read_contenders
 from .differences import Note, differences

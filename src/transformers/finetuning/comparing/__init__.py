@@ -1,0 +1,1 @@
+"""Setting finished runs beside each other. `compare` is the way in."""
