@@ -12,6 +12,7 @@ import contextlib
 import multiprocessing
 import statistics
 import sys
+from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -23,13 +24,22 @@ from datasets import Dataset
 from transformers import compare, finetune, pretrain
 
 
+def entity_f1(answers: list[str], targets: list[str]) -> float:
+    """Each text lists its entities as `type: words`, with semicolons between them."""
+    found, wanted = (
+        Counter((row, each.strip()) for row, text in enumerate(texts) for each in text.split(";") if ":" in each)
+        for texts in (answers, targets)
+    )
+    return 200 * (found & wanted).total() / max(found.total() + wanted.total(), 1)
+
+
 # The training rows, and the metric.
-TASKS = {
+TASKS: dict[str, tuple[int, Any]] = {
     "disfl-qa": (1000, "exact_match"),
     "ewt-pos": (500, "word_accuracy"),
     "movie-sentiment": (4000, "exact_match"),
     "banking77": (770, "exact_match"),
-    "nerkor-hu": (1000, "chrf"),
+    "nerkor-hu": (2000, entity_f1),
 }
 SUITE = list(TASKS)[:4]
 SCORED_ROWS, VALIDATION_ROWS, ARTICLES = 1000, 500, 800
@@ -40,13 +50,17 @@ TAGS = dict(
         "name do new very he the of was and that two to city end sign no other".split(),
     )
 )
-# What each changes in `--recipe small`, whose tokenizer all get. The steps take about ten minutes on two cores.
+CONTROL, T5_SMALL = "untrained", "google-t5/t5-small"
+# What each changes in `--recipe small`. Their steps take about equal time, except those of `longer`.
 RECIPES: dict[str, dict[str, Any]] = {
     "small": {"max_steps": 3000},
+    "longer": {"max_steps": 7000},
     "default": {"objective": "span", "max_steps": 3600},
     "stock": {"objective": "span", "init": "stock", "max_steps": 3600},
+    "vocabulary-2000": {"vocab_size": 2000, "max_steps": 3400},
+    "vocabulary-8000": {"vocab_size": 8000, "max_steps": 2400},
+    "t5-tokenizer": {"tokenizer_name": T5_SMALL, "max_steps": 1000},
 }
-CONTROL, T5_SMALL = "untrained", "google-t5/t5-small"
 
 
 def banking_rows(folder: Path) -> dict[str, list[dict[str, str]]]:
@@ -78,7 +92,11 @@ def task_rows(folder: Path) -> dict[str, list[dict[str, str]]]:
 
 def pretrained(args: argparse.Namespace, recipe: str, language: str) -> str:
     folder = args.data / ("nerkor-hu-text" if language == "hu" else "wikipedia-en")
-    shared = {} if recipe == "small" else {"tokenizer_name": pretrained(args, "small", language)}
+    flags = RECIPES[recipe] | ({"max_steps": args.max_steps} if args.max_steps else {})
+    if recipe != "small" and not flags.keys() & {"vocab_size", "tokenizer_name"}:
+        flags["tokenizer_name"] = pretrained(args, "small", language)
+    sizes = {"d_model": args.width, "num_heads": args.width // 32, "d_ff": 3 * args.width}
+    sizes |= {"vocab_size": flags.pop("vocab_size")} if "vocab_size" in flags else {}
     with contextlib.redirect_stdout(sys.stderr):
         return pretrain(
             recipe="small",
@@ -87,9 +105,9 @@ def pretrained(args: argparse.Namespace, recipe: str, language: str) -> str:
             max_eval_samples=256,
             save_strategy="no",
             disable_tqdm=True,
-            config_overrides=f"d_model={args.width},num_heads={args.width // 32},d_ff={3 * args.width}",
+            config_overrides=",".join(f"{name}={size}" for name, size in sizes.items()),
             output_dir=args.output_dir / f"{language}-{recipe}",
-            **RECIPES[recipe] | shared,
+            **flags,
         ).output_dir
 
 
@@ -105,6 +123,7 @@ def finetuned(args: argparse.Namespace, task: str, name: str, model: str) -> str
             metric=TASKS[task][1],
             untrained=name == CONTROL,
             seeds=args.seeds,
+            learning_rate=args.learning_rate,
             disable_tqdm=True,
             output_dir=args.output_dir / task / name.rpartition("/")[2],
         ).output_dir
@@ -114,10 +133,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path, help="The folder that holds each task's and each corpus's.")
     parser.add_argument("--output_dir", type=Path, required=True)
-    parser.add_argument("--contenders", nargs="+", choices=[*RECIPES, T5_SMALL], default=[*RECIPES, T5_SMALL])
+    parser.add_argument(
+        "--contenders", nargs="+", choices=[*RECIPES, T5_SMALL], default=[*list(RECIPES)[:4], T5_SMALL]
+    )
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=SUITE)
     parser.add_argument("--split", choices=["validation", "test"], default="test")
     parser.add_argument("--width", type=int, default=128, help="The hidden size. Give each its own --output_dir.")
+    parser.add_argument("--max_steps", type=int, help="Of every pretraining, in place of each contender's own.")
+    parser.add_argument("--learning_rate", type=float, help="Of every fine-tuning, in place of the search.")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--jobs", type=int, default=2)
     args = parser.parse_args()

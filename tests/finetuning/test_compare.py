@@ -33,7 +33,7 @@ class CompareTest(FinetuneCase):
         """A copy of the run `tuned`, as if it had had these results."""
         shutil.copytree("tuned", name)
         own = {"seeds": list(range(len(scores))), "test_scores": scores, "test_part_scores": parts}
-        Path(name, "all_results.json").write_text(json.dumps(read("tuned/all_results.json") | own))
+        Path(name, "all_results.json").write_text(json.dumps(read("tuned/all_results.json") | own), "utf-8")
         return name
 
     def test_the_interval_is_paired_and_covers_seeds_and_test_rows(self):

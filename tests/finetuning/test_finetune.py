@@ -170,7 +170,7 @@ class FinetuneTest(FinetuneCase):
 
     def test_the_command_takes_a_file_of_flags_and_keeps_the_token_out(self):
         self.finetune(output_dir="called", seeds=2)
-        Path("task.yaml").write_text("model_name_or_path: base\nseeds: 2\nmax_steps: 9\n")
+        Path("task.yaml").write_text("model_name_or_path: base\nseeds: 2\nmax_steps: 9\n", "utf-8")
         app(["finetune", "task.yaml", *spell(QUICK).split(), "--token", "hf_secret"], standalone_mode=False)
         self.assertEqual(weights("tuned"), weights("called"))
         self.assertEqual([name for name, (content, _) in snapshot("tuned").items() if b"hf_secret" in content], [])

@@ -142,7 +142,7 @@ class OwnModelTest(PretrainCase):
 
     @parameterized.expand(["Gated", "Remote"])
     def test_its_folder_and_checkpoints_carry_the_code_that_was_trained(self, name):
-        edit = AfterStep(lambda: Path("mine.py").write_text("raise SystemExit('This is another class.')"))
+        edit = AfterStep(lambda: Path("mine.py").write_text("raise SystemExit('This is another class.')", "utf-8"))
         run = self.train(model=getattr(self.mine, name), max_steps=2, callbacks=[edit])
         self.assert_loads_only_with_consent("out/checkpoint-2", run.model)
         loaded = self.assert_loads_only_with_consent("out", run.model)

@@ -81,8 +81,8 @@ def gather_flags(given: Flags) -> Flags:
     for name in flags.keys() & {"seeds", "max_target_length", "max_train_samples", "max_eval_samples"}:
         require_within(f"--{name}", flags[name], 3 if name == "max_target_length" else 1, 100 * MILLION)
     for starts, reason in _NOT_FOLLOWED.items():
-        if name := next((name for name in flags if name.startswith(tuple(starts.split()))), None):
-            raise ValueError(f"`finetune` does not take --{name}: {reason}. Drop it.")
+        if refused := [name for name in flags if name.startswith(tuple(starts.split()))]:
+            raise ValueError(f"`finetune` does not take --{refused[0]}: {reason}. Drop it.")
     if fixed := sorted(parse_overrides(flags.get("config_overrides")).keys() - LIVE_OVERRIDES):
         raise ValueError(f"In fine-tuning, --config_overrides can set {', '.join(LIVE_OVERRIDES)}, not {fixed[0]}.")
     if flags.get("with_control") and flags.get("untrained"):

@@ -231,7 +231,7 @@ def _train_and_publish(
     trials: Trials, first: float, folder: RunFolder, record: RunRecord, counts: Counter[str]
 ) -> None:
     plan, task = record.plan, trials.task
-    seed = plan.get("seed", declared_defaults()["seed"])
+    seed: int = (declared_defaults() | plan)["seed"]
     say(f"Each training has {plan['max_steps']:,} steps of {plan['total_batch_size']:,} rows, with {plan['optim']}.")
     rate = plan.get("learning_rate")
     if rate is None:

@@ -20,7 +20,7 @@ from .task import Task
 
 
 def _builder(saved: SavedModel, flags: Flags) -> ModelBuilder:
-    own = {"model_name_or_path": saved.source, "config_overrides": flags.get("config_overrides")}
+    own: Flags = {"model_name_or_path": saved.source, "config_overrides": flags.get("config_overrides")}
     return replace(builder := saved.builder, args=replace(builder.args, **own, config_name=None, model_type=None))
 
 

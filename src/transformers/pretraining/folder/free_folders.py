@@ -36,8 +36,8 @@ def _obstacle(folder: Path, record: RunRecord | None, trains: bool) -> str | Non
     names = sorted(path.name for path in folder.glob("*") if is_output_file(path.name))
     # A run that was cut off before its first checkpoint has nothing to lose.
     begun = [name for name, files in record.checkpoints.items() if files is None] if record else []
-    saves = any(path.name not in begun for path in checkpoints_in(folder)) or saves_in(folder)
-    saves = saves or any(folder.glob(f"{WORK_NAME}/{TRIAL_PREFIX}*/*"))
+    saves = [path for path in checkpoints_in(folder) if path.name not in begun]
+    saves += [*saves_in(folder), *folder.glob(f"{WORK_NAME}/{TRIAL_PREFIX}*/*")]
     if not trains:
         # A score takes the place of the last one, and can stand beside a model that is no run's.
         names = [name for name in names if name in RESULT_NAMES and not (record and name in record.files)]
