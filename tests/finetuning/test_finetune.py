@@ -224,7 +224,7 @@ class FinetuneTest(FinetuneCase):
             with self.subTest(name):
                 self.pretrain(**{"config_overrides": None} | FAMILIES[name], output_dir=name)
                 run = self.finetune(
-                    name, max_steps=20, learning_rate=0.01 if "bart" in name else 0.03, output_dir=f"{name}-tuned"
+                    name, max_steps=40, learning_rate=0.01 if "bart" in name else 0.03, output_dir=f"{name}-tuned"
                 )
                 rows = read_rows(f"{run.output_dir}/test_predictions.jsonl")
                 self.assertTrue(all(row["prediction"] for row in rows))

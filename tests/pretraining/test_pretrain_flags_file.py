@@ -27,7 +27,7 @@ def from_file(text, name="flags.yaml"):
 @require_torch
 class FlagsFileTest(PretrainCase):
     def test_each_word_under_each_type_of_flag(self):
-        names, differences = {str(kinds): name for name, kinds in _types().items()}.values(), []
+        names, differences = {str(kinds): name for name, kinds in _types(GROUPS).items()}.values(), []
         parser = cache(lambda: HfArgumentParser(GROUPS, add_help=False, conflict_handler="resolve"))
         self.enterContext(patch("transformers.pretraining.command_line.HfArgumentParser", lambda *_, **__: parser()))
         self.enterContext(redirect_stderr(StringIO()))

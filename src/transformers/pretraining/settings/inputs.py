@@ -103,7 +103,7 @@ class Inputs:
             if isinstance(rows := objects[name], list | tuple):
                 objects[name] = datasets.Dataset.from_list([{"text": r} if isinstance(r, str) else r for r in rows])
         flags = (normalize(read_flags_file(file)) if file else {}) | flags
-        inputs = cls(with_named_recipe(flags, objects["model"] is not None, "objective" in objects), **objects)
+        inputs = cls(with_named_recipe(flags, objects.get("model") is not None, "objective" in objects), **objects)
         inputs._check()
         if isinstance(inputs.train_dataset, datasets.IterableDataset | datasets.IterableDatasetDict):
             if not inputs.flags.setdefault("streaming", True):
