@@ -3,7 +3,6 @@
 import math
 import statistics
 from pathlib import Path
-from unittest.mock import patch
 
 import pytest
 import torch
@@ -209,7 +208,6 @@ class FinetuneTest(FinetuneCase):
         self.pretrain(model_class="gated:Gated")
         run = self.finetune("out", max_steps=10)
         self.assertGreater((run.model.gate - self.seen.first_weights["gate"]).abs().max(), 0.005)
-        self.enterContext(patch("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(self.folder / "modules")))
         with self.assertRaises(ValueError):
             AutoModelForSeq2SeqLM.from_pretrained("tuned", trust_remote_code=False)
         # Elsewhere, the code that it carries runs only when that is asked for.

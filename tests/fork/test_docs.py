@@ -118,6 +118,8 @@ def folder(tmp_path, monkeypatch, stand_ins):
         "facebook/bart-base"
     )
     yield tmp_path
+    for name in [name for name in sys.modules if name.startswith("transformers_modules")]:
+        del sys.modules[name]
     AcceleratorState._reset_state(reset_partial_state=True)
 
 

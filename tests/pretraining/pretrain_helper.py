@@ -91,6 +91,11 @@ class StepSeen(TrainerCallback):
         self.step = "ordinary" if fast is None else "compiled" if fast.compile else "fast"
 
 
+def forget_packages(*packages):
+    for name in [name for name in sys.modules if name.partition(".")[0] in packages]:
+        del sys.modules[name]
+
+
 class PretrainCase(TestCasePlus):
     def setUp(self):
         super().setUp()
@@ -98,6 +103,8 @@ class PretrainCase(TestCasePlus):
         self.enterContext(contextlib.chdir(self.folder))
         self.enterContext(patch("datasets.config.HF_DATASETS_CACHE", self.folder / ".cache"))
         self.enterContext(patch("huggingface_hub.constants.HF_HOME", self.folder / ".home"))
+        self.enterContext(patch("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(self.folder / ".modules")))
+        self.addCleanup(forget_packages, "transformers_modules")
         # Trainer collects garbage before it starts, and a plot is drawn at the end. Each takes longer than these runs.
         self.enterContext(patch("gc.collect"))
         self.enterContext(patch("matplotlib.figure.Figure.savefig", lambda _, path, **__: Path(path).write_bytes(b"")))

@@ -12,7 +12,15 @@ import torch
 from parameterized import parameterized
 from safetensors.torch import load_file
 
-from tests.pretraining.pretrain_helper import SIZES, PretrainCase, make_texts, read, weights, write_corpus
+from tests.pretraining.pretrain_helper import (
+    SIZES,
+    PretrainCase,
+    forget_packages,
+    make_texts,
+    read,
+    weights,
+    write_corpus,
+)
 from transformers import (
     AutoConfig,
     AutoModelForSeq2SeqLM,
@@ -61,13 +69,8 @@ class OwnModelTest(PretrainCase):
         self.write_module("mine", GATED)
         sys.path.insert(0, str(self.folder))
         self.mine = __import__("mine")
-        self.enterContext(patch("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(self.folder / ".modules")))
         self.enterContext(patch("builtins.input", lambda _: "no"))
-        self.addCleanup(self.forget, "transformers_modules", "parts")
-
-    def forget(self, *packages):
-        for name in [name for name in sys.modules if name.partition(".")[0] in packages]:
-            del sys.modules[name]
+        self.addCleanup(forget_packages, "parts")
 
     def assert_loads_only_with_consent(self, folder, model):
         for trust in (None, False):

@@ -34,6 +34,11 @@ RUNS = {
 STOPPED, REST = ([1, 2, 3], 143), ([4, 5, 6], 0)
 
 
+def steady(family, optim):
+    """Some of BART's gradients are only rounding. Like `adam_epsilon`, `eps1` keeps them from becoming whole steps."""
+    return without_dropout(family) | {"optim": optim} | ({"optim_args": "eps1=1e-8"} if optim == "adafactor" else {})
+
+
 def without_dropout(family):
     flags = dict(FAMILIES[family])
     names = {"bart": ["dropout"], "mbart": ["dropout"]}.get(family, ["dropout_rate"])
@@ -121,7 +126,7 @@ class ProcessesTest(ProcessesCase):
     @slow
     def test_every_family_sharded_under_each_optimizer_in_turn(self):
         optimizers = cycle(["adafactor", "adamw_rms", "muon"])
-        runs = {name: without_dropout(name) | {"optim": optim} for name, optim in zip(FAMILIES, optimizers)}
+        runs = {name: steady(name, optim) for name, optim in zip(FAMILIES, optimizers)}
         self.check_moves(runs, 2, 2, {"fsdp": True}, {"fsdp": True}, 1e-3)
 
     @parameterized.expand(
@@ -130,7 +135,7 @@ class ProcessesTest(ProcessesCase):
     @slow
     @pytest.mark.sweep
     def test_every_family(self, optim, is_sharded):
-        runs = {name: without_dropout(name) | {"optim": optim} for name in FAMILIES}
+        runs = {name: steady(name, optim) for name in FAMILIES}
         self.check_moves(runs, 2, 2, {"fsdp": is_sharded}, {"fsdp": is_sharded}, 1e-3)
 
     def test_on_as_many_processes_a_resume_is_exact_in_either_order(self):
