@@ -51,7 +51,7 @@ TAGS = dict(
     )
 )
 CONTROL, T5_SMALL = "untrained", "google-t5/t5-small"
-# What each changes in `--recipe small`. Their steps take about equal time, except those of `longer`.
+# What each changes in `--recipe small`. A recipe with slower steps gets fewer of them.
 RECIPES: dict[str, dict[str, Any]] = {
     "small": {"max_steps": 3000},
     "longer": {"max_steps": 7000},
