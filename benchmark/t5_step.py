@@ -55,6 +55,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--flax_python", help="an interpreter that has transformers 4.57.6, jax, flax and optax")
     add("--rounds", type=int, default=3, help="turns per contender")
     add("--steps", type=int, default=3, help="timed steps per turn")
+    add("--wait", action="store_true", help="compile, and time nothing until standard input is closed")
     add("--loss_memory", action="store_true", help="measure the memory of the output projection and loss instead")
     args = parser.parse_args()
     args.contenders = args.contenders or [name for name in CONTENDERS if name != "flax" or args.flax_python]
@@ -161,6 +162,8 @@ def compare_steps(args: argparse.Namespace) -> None:
                 worker.start(1)
             for worker in batch:
                 print(f"{worker.name}: first step {worker.wait()['steps'][0]['seconds']:.0f} s", file=sys.stderr)
+        if args.wait:
+            sys.stdin.read()
         for _ in range(args.rounds):
             for worker in workers:
                 worker.take_turn(args.steps)

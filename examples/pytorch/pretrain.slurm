@@ -15,11 +15,17 @@ trap 'is_out_of_time=1; scancel --signal=TERM "$SLURM_JOB_ID"' USR1
 # The job is cancelled or preempted, and Slurm decides whether it runs again. The script must outlast the save.
 trap : TERM
 
+patience=(--shutdown_timeout 240)
+if [[ $(torchrun --help) != *shutdown_timeout* ]]; then
+    echo "This torch allows a save only 30 seconds before the time limit. For longer, install torch 2.13." >&2
+    patience=()
+fi
+
 first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 srun --cpus-per-task "${SLURM_CPUS_PER_TASK:-1}" torchrun \
     --nnodes "$SLURM_JOB_NUM_NODES" --nproc_per_node "${PROCESSES_PER_NODE:-gpu}" \
     --rdzv_backend c10d --rdzv_id "$SLURM_JOB_ID" --rdzv_endpoint "$first_node:$((20000 + SLURM_JOB_ID % 10000))" \
-    --max_restarts 3 --shutdown_timeout 240 --no_python transformers pretrain "$@" &
+    --max_restarts 3 "${patience[@]}" --no_python transformers pretrain "$@" &
 step=$!
 
 # A trap ends `wait` early.

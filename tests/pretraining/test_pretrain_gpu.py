@@ -6,7 +6,10 @@ from unittest.mock import patch
 import torch
 from parameterized import parameterized
 
+from tests.pretraining.families_helper import FAMILIES, OBJECTIVES
 from tests.pretraining.pretrain_helper import SHORT, WIDE, PretrainCase, StepSeen, read, weights
+from tests.pretraining.processes_helper import PORTABLE, run_each
+from tests.trainer.ranks_helper import on_ranks
 from transformers import TrainerCallback
 from transformers.testing_utils import require_torch_gpu
 
@@ -64,3 +67,21 @@ class GpuRunTest(PretrainCase):
         self.assertEqual((self.steps, self.watcher.args.bf16), ([3, 4, 5], False))
         run = self.call(**flags | {"use_cpu": False})
         self.assertEqual((self.steps, run.model.device.type), ([5, 6], "cuda"))
+
+    @parameterized.expand([(family, OBJECTIVES[(index + 2) % 4]) for index, family in enumerate(FAMILIES)])
+    def test_each_family_learns_and_resumes(self, family, objective):
+        flags = SHORT | FAMILIES[family] | {"use_cpu": False, "train_file": "corpus.txt", "objective": objective}
+        run = self.call(**flags | {"max_steps": 20, "save_steps": 10}, eval_on_start=True)
+        self.assertLess(run.metrics["eval_loss"], read("out/trainer_state.json")["log_history"][0]["eval_loss"] - 0.05)
+        resumed = self.call(resume_from_checkpoint="out/checkpoint-10", output_dir="again")
+        self.assertEqual((self.steps[0], self.watcher.args.bf16), (11, True))
+        self.assertAlmostEqual(resumed.metrics["eval_loss"], run.metrics["eval_loss"], delta=0.02)
+
+    @parameterized.expand([("t5", False), ("t5", True), ("switch", True), ("bart", True)])
+    def test_two_processes_over_nccl_stop_and_resume_and_end_as_one_does(self, family, fsdp):
+        flags = PORTABLE | FAMILIES[family] | {"use_cpu": False, "optim": "muon"}
+        shared = [flags | {"fsdp": fsdp, "signal_at": 3}, flags | {"fsdp": fsdp}]
+        for results in on_ranks(2, run_each, shared, on_gpu=True):
+            self.assertEqual([steps for steps, _ in results], [[1, 2, 3], [4, 5, 6]])
+        alone = self.call(**flags | {"output_dir": "alone"}).metrics
+        self.assertAlmostEqual(read("out/eval_results.json")["eval_loss"], alone["eval_loss"], delta=0.02)

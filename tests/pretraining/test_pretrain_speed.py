@@ -5,18 +5,13 @@ from unittest.mock import patch
 
 import torch
 from parameterized import parameterized
-from safetensors.torch import load_file
 from torch.utils.flop_counter import FlopCounterMode
 
-from tests.pretraining.pretrain_helper import MODEL, SHORT, WIDE, PretrainCase, StepSeen, read, weights
-from transformers import AutoConfig, AutoModelForSeq2SeqLM, TrainerCallback, optimization_muon
-from transformers.integrations.t5_fast import layers
-from transformers.integrations.t5_fast.ops import TrainingOps
-from transformers.loss import loss_chunked
+from tests.pretraining.pretrain_helper import SHORT, WIDE, PretrainCase, read, weights
+from transformers import AutoConfig, AutoModelForSeq2SeqLM, optimization_muon
 from transformers.pretraining.model.operations import COUNTED_TYPES, Operations, peak_of
 from transformers.pretraining.settings import hardware
-from transformers.pretraining.training import fast_step
-from transformers.testing_utils import TestCasePlus, slow
+from transformers.testing_utils import TestCasePlus
 
 
 class OperationsTest(TestCasePlus):
@@ -115,67 +110,3 @@ class GpuDefaultsTest(TestCasePlus):
         values = {"use_cpu": False, "data_order": "portable", "objective": "span"}
         changes = [{}, {"use_cpu": True}, {"data_order": "trainer"}, {"transform": "a:b"}, {"objective": "a:B"}]
         self.assertEqual([hardware.default_workers(values | each, ()) for each in changes], [2, 0, 0, 0, 0])
-
-
-def without_a_compiler(_):
-    raise RuntimeError("no compiler")
-
-
-class StepCheckTest(PretrainCase):
-    """On the CPU, with the operations that a GPU takes."""
-
-    def setUp(self):
-        super().setUp()
-        self.enterContext(patch.object(fast_step, "_is_tried", return_value=True))
-        self.enterContext(patch("transformers.integrations.t5_fast.step.CpuTrainingOps", TrainingOps))
-
-    def compile_with(self, compiler):
-        for module in (layers, loss_chunked):
-            self.enterContext(patch.object(module, "_compiled", compiler))
-
-    def step_taken(self, **flags):
-        self.train(callbacks=[seen := StepSeen()], max_steps=2, **flags)
-        return seen.step
-
-    @parameterized.expand([({},), ({"bf16": True},), ({"objective": "prefix_lm"},)])
-    def test_a_step_that_agrees_is_taken_and_the_check_leaves_no_trace(self, flags):
-        self.compile_with(lambda function: function)
-        self.assertEqual(self.step_taken(**flags), "compiled")
-        with patch.object(fast_step, "_is_tried", return_value=False):
-            self.step_taken(**flags, output_dir="unchecked")
-        torch.testing.assert_close(
-            load_file("out/model.safetensors"), load_file("unchecked/model.safetensors"), rtol=0, atol=1e-3
-        )
-
-    @slow
-    def test_with_the_real_compiler_the_run_reuses_what_the_check_compiled(self):
-        class NoMoreCompiling(TrainerCallback):
-            def on_train_begin(_, *args, **kwargs):
-                self.enterContext(torch.compiler.set_stance("fail_on_recompile"))
-
-        deep = MODEL["config_overrides"] + ",num_layers=3"
-        self.train(callbacks=[seen := StepSeen(), NoMoreCompiling()], bf16=True, config_overrides=deep)
-        self.assertEqual(seen.step, "compiled")
-
-    def test_without_a_compiler_the_blocks_stay_eager(self):
-        self.compile_with(without_a_compiler)
-        with self.assertLogs("transformers.pretraining.console", "WARNING") as logs:
-            self.assertEqual(self.step_taken(), "fast")
-        self.assertIn("no compiler", "".join(logs.output))
-
-    @parameterized.expand([(False,), (True,)])
-    def test_attention_that_loses_the_biases_gradient_is_not_used(self, bf16):
-        def faulty(query, key, value, bias, *others, attention=TrainingOps.attention):
-            return attention(query, key, value, bias if bias is None else bias.detach(), *others)
-
-        self.compile_with(lambda function: function)
-        self.enterContext(patch.object(TrainingOps, "attention", faulty))
-        self.assertEqual(self.step_taken(bf16=bf16), "ordinary")
-        self.step_taken(bf16=bf16, fast_training=False, output_dir="ordinary")
-        self.assertEqual(weights("out"), weights("ordinary"))
-        self.assert_refused("--z_loss", self.step_taken, z_loss=1e-4, output_dir="z")
-
-    def test_dropout_that_is_not_finite_is_not_used(self):
-        self.compile_with(lambda function: function)
-        self.enterContext(patch.object(TrainingOps, "dropout", lambda inputs, p: inputs * torch.nan if p else inputs))
-        self.assertEqual(self.step_taken(), "ordinary")

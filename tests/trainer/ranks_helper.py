@@ -26,29 +26,31 @@ def _run_rank(function, args, environment, answer):
     Path(answer).write_bytes(pickle.dumps(function(*args)))
 
 
-def start_ranks(count, function, args, folder, per_node=None):
+def start_ranks(count, function, args, folder, per_node=None, on_gpu=False):
     """Starts `function(*args)` as torchrun would. Each rank's result goes to a file in `folder`."""
-    context = multiprocessing.get_context("forkserver")
+    context = multiprocessing.get_context("spawn" if on_gpu else "forkserver")
     context.set_forkserver_preload(_PRELOADED)
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free.getsockname()[1], "WORLD_SIZE": count}
-    ranks, per_node = [], per_node or count
+    ranks, per_node = [], 1 if on_gpu else per_node or count
     for rank in range(count):
         own = (
             {**shared, "RANK": rank, "LOCAL_RANK": rank % per_node, "LOCAL_WORLD_SIZE": per_node} if count > 1 else {}
         )
-        own |= {"OMP_NUM_THREADS": 1, "CUDA_VISIBLE_DEVICES": ""}
+        # NCCL lets ranks share a GPU only if they pose as different hosts.
+        own |= {"NCCL_HOSTID": rank, "NCCL_SOCKET_IFNAME": "lo"} if on_gpu else {"CUDA_VISIBLE_DEVICES": ""}
+        own |= {"OMP_NUM_THREADS": 1}
         environment = {**os.environ, **{name: str(value) for name, value in own.items()}}
         ranks.append(context.Process(target=_run_rank, args=(function, args, environment, f"{folder}/{rank}")))
         ranks[-1].start()
     return ranks
 
 
-def on_ranks(count, function, *args, status=0, per_node=None):
+def on_ranks(count, function, *args, status=0, per_node=None, on_gpu=False):
     """Each rank's result of `function(*args)`. All must exit with `status`."""
     with tempfile.TemporaryDirectory() as folder:
-        ranks, deadline = start_ranks(count, function, args, folder, per_node), time.monotonic() + 600
+        ranks, deadline = start_ranks(count, function, args, folder, per_node, on_gpu), time.monotonic() + 600
         while any(rank.is_alive() for rank in ranks) and time.monotonic() < deadline:
             if any(rank.exitcode not in (None, status) for rank in ranks):
                 deadline = min(deadline, time.monotonic() + 2)

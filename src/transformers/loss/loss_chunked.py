@@ -1,11 +1,11 @@
 """An output projection and cross-entropy that hold the logits of only a slice of the vocabulary at a time."""
 
-from collections.abc import Callable, Iterator
-from functools import cache
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+from ..utils.compile_or_eager import compile_or_eager
 from ..utils.onednn import matmul
 
 
@@ -120,11 +120,6 @@ def _chunk_gradient(
     return grad.to(logits.dtype)
 
 
-@cache
-def _compiled(function: Callable) -> Callable:
-    return torch.compile(function)
-
-
 # These are custom operators so that `torch.compile` does not look inside. It would see that the backward pass repeats
 # the forward pass's products, and keep all the logits.
 @torch.library.custom_op("transformers::chunked_softmax_terms", mutates_args=())
@@ -132,7 +127,7 @@ def _softmax_terms(
     hidden_states: torch.Tensor, weight: torch.Tensor, labels: torch.Tensor, chunk_size: int | None, compile: bool
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Each position's `logsumexp(logits)`, and the logit of its label."""
-    chunk_terms = _compiled(_chunk_terms) if compile else _chunk_terms
+    chunk_terms = compile_or_eager(_chunk_terms) if compile else _chunk_terms
     log_zs, label_logits = zip(
         *(
             chunk_terms(matmul(hidden_states, weight[chunk].T), labels - chunk.start)
@@ -153,7 +148,7 @@ def _softmax_terms_backward(
     chunk_size: int | None,
     compile: bool,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    chunk_gradient = _compiled(_chunk_gradient) if compile else _chunk_gradient
+    chunk_gradient = compile_or_eager(_chunk_gradient) if compile else _chunk_gradient
     grad_hidden = log_z.new_zeros(hidden_states.shape)
     grad_weight = weight.new_empty(weight.shape)
     for chunk in _chunks(weight, len(labels), chunk_size):

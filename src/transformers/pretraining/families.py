@@ -42,7 +42,7 @@ class Family:
         training_inputs (`dict`): What its `forward` needs, to return the whole training loss.
         muon_modules (`str`, *optional*): A pattern for the linear layers that Muon takes, if not all hidden ones.
         offset_norms (`str`, *optional*): The class of norms that store their weight less 1, so that it starts at 0.
-        has_experts (`bool`): Whether a batch may leave some of its weights without a gradient.
+        has_experts (`bool`): Whether routers choose among some of its layers.
         has_tuned_init (`bool`): Whether a new model gets `--init tuned` by default.
         architecture (`Architecture`): The kind of model that it is.
     """

@@ -315,8 +315,8 @@ class FastCompileTest(FastTrainingCase):
             return graph
 
         with (
-            patch("transformers.integrations.t5_fast.layers._compiled", compiled),
-            patch("transformers.loss.loss_chunked._compiled", lambda function: function),
+            patch("transformers.integrations.t5_fast.layers.compile_or_eager", compiled),
+            patch("transformers.loss.loss_chunked.compile_or_eager", lambda function: function),
         ):
             self.assert_fast_equals_plain(model, make_batch(), compile=True)
         self.assertEqual(len(graphs), 2)

@@ -1,7 +1,7 @@
 """T5's stacks for a training step. Each block is called, so that FSDP2 gathers it, and its layers' weights are read."""
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from ...activations import NewGELUActivation
+from ...utils.compile_or_eager import compile_or_eager
 from .ops import TrainingOps
 
 
@@ -34,10 +35,12 @@ def run_stack(
     block_function = _decoder_block if stack.is_decoder else _encoder_block
     if compile:
         # All blocks of a stack share one compiled graph, so compiling takes the same time at any depth.
-        block_function = _compiled(block_function)
+        block_function = compile_or_eager(block_function)
 
     step = partial(_run_block, partial(block_function, ops))
     hidden, bias = ops.dropout(embeddings.flatten(0, 1), _rate(stack.dropout)).view_as(embeddings), None
+    # The first block's input would be a view, and need a graph of its own.
+    hidden = hidden.clone() if compile else hidden
     memory = None if memory is None else memory.flatten(0, 1)
     for block in stack.block:
         # By position, as reentrant checkpointing needs. Each of umT5's blocks makes its own bias, and takes none.
@@ -61,7 +64,8 @@ def _run_block(
     attention = block.layer[0].SelfAttention
     made = (_position_bias(attention, hidden.shape[1]),) if attention.has_relative_attention_bias else ()
     others = (memory, memory_mask) if block.is_decoder else ()
-    return block_function(block, hidden, made[0] if made else bias, key_mask, *others), *made
+    # Not the block, to which FSDP2 gives another class, and so another compiled graph.
+    return block_function(block.layer, hidden, made[0] if made else bias, key_mask, *others), *made
 
 
 def additive_mask(mask: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor | None:
@@ -77,11 +81,6 @@ def _masked_score(device: torch.device) -> float:
     return -3e4 if is_half else -1e9
 
 
-@cache
-def _compiled(function: Callable) -> Callable:
-    return torch.compile(function)
-
-
 def _position_bias(attention: Module, length: int) -> torch.Tensor:
     # The bias depends only on the distance, so one row that spans all distances holds every value.
     row = attention.compute_bias(1, 2 * length - 1, past_seen_tokens=length - 1)[:, :, 0]
@@ -93,15 +92,15 @@ def _position_bias(attention: Module, length: int) -> torch.Tensor:
 
 
 def _encoder_block(
-    ops: Ops, block: Module, inputs: torch.Tensor, bias: torch.Tensor, key_mask: torch.Tensor | None
+    ops: Ops, layers: Module, inputs: torch.Tensor, bias: torch.Tensor, key_mask: torch.Tensor | None
 ) -> torch.Tensor:
-    hidden = _self_attention(ops, block.layer[0], len(inputs), inputs.flatten(0, 1), bias, key_mask)
-    return hidden.view_as(inputs) + _feed_forward(ops, block.layer[1], hidden).view_as(inputs)
+    hidden = _self_attention(ops, layers[0], len(inputs), inputs.flatten(0, 1), bias, key_mask)
+    return hidden.view_as(inputs) + _feed_forward(ops, layers[1], hidden).view_as(inputs)
 
 
 def _decoder_block(
     ops: Ops,
-    block: Module,
+    layers: Module,
     inputs: torch.Tensor,
     bias: torch.Tensor,
     key_mask: torch.Tensor | None,
@@ -109,14 +108,14 @@ def _decoder_block(
     memory_mask: torch.Tensor | None,
 ) -> torch.Tensor:
     batch_size = len(inputs)
-    hidden = _self_attention(ops, block.layer[0], batch_size, inputs.flatten(0, 1), bias, key_mask)
-    layer = block.layer[1]
+    hidden = _self_attention(ops, layers[0], batch_size, inputs.flatten(0, 1), bias, key_mask)
+    layer = layers[1]
     attention = layer.EncDecAttention
     (query,) = _project(ops, _norm(ops, layer.layer_norm, hidden), attention.q)
     key, value = _project(ops, memory, attention.k, attention.v)
     output = _attend(ops, attention, batch_size, (query, key, value), None, memory_mask)
     hidden = hidden + ops.dropout(output, _rate(layer.dropout))
-    return hidden.view_as(inputs) + _feed_forward(ops, block.layer[2], hidden).view_as(inputs)
+    return hidden.view_as(inputs) + _feed_forward(ops, layers[2], hidden).view_as(inputs)
 
 
 def _self_attention(

@@ -21,9 +21,9 @@ logger = logging.get_logger(__name__)
 # A tensor, or `None`, for the encoder and for the decoder.
 Pair = tuple[Any, Any]
 
-# `Trainer` passes the first, and neither changes what the model computes.
 # The chunked loss computes each logit twice, which on a CPU is not worth the memory of so few.
 _MOST_KEPT_LOGITS = 2**23
+# `Trainer` passes the first, and neither changes what the model computes.
 _NEUTRAL_ARGUMENTS = ("num_items_in_batch", "return_dict")
 _STANDARD_MODULES = ("torch.nn.modules.", "transformers.models.", "transformers.activations")
 _ROLES: dict[str, type] = {
@@ -62,6 +62,9 @@ def enable_fast_training(self: Module, z_loss: float = 0.0, compile: bool = Fals
     if not (math.isfinite(z_loss) and z_loss >= 0):
         raise ValueError(f"`z_loss` must be zero or a positive number such as 1e-4, but is {z_loss}.")
     self.fast_training = FastTraining(z_loss, compile, keep_memory)
+    if compile and type(self).forward.__module__.startswith(_STANDARD_MODULES):
+        # Otherwise `Trainer` watches the first pass to find that out, and each block is compiled again for its sake.
+        self.returns_mean_loss = True
 
 
 def disable_fast_training(self: Module) -> None:

@@ -8,6 +8,8 @@ import torch
 from accelerate import PartialState
 from accelerate.utils import DistributedType, FullyShardedDataParallelPlugin
 
+from ..console import warn
+
 
 def set_up_fsdp(trainer: Any) -> None:
     """Comes after `trainer` has made its accelerator."""
@@ -26,16 +28,22 @@ def set_up_fsdp(trainer: Any) -> None:
         state.fsdp_plugin.activation_checkpointing, args.activation_checkpointing = False, True
     if policy := state.fsdp_plugin.mixed_precision_policy:
         # As DDP does, so that the sum depends less on the number of processes.
-        state.fsdp_plugin.mixed_precision_policy = replace(policy, reduce_dtype=torch.float32)
+        policy = replace(policy, reduce_dtype=torch.float32)
+        # A router casts its weights to float32, and FSDP2 refuses gradients of two types.
+        has_routers = trainer.plan.family.has_experts
+        state.fsdp_plugin.mixed_precision_policy = replace(policy, param_dtype=None) if has_routers else policy
     # Otherwise each process would keep the whole gradient between the batches of a step.
     trainer.accelerator.gradient_state.plugin_kwargs.setdefault("sync_each_batch", True)
 
 
-def await_unused_weights(model: Any) -> None:
-    """Processes may use different weights in a batch, as they do with experts, and must still exchange the same."""
-    for module in model.modules():
-        if hasattr(module, "set_reduce_scatter_unused_params"):
-            module.set_reduce_scatter_unused_params(True)
+def await_unused_weights(model: Any, is_known: bool) -> None:
+    """Unless the model `is_known` not to, its processes may use different weights, and must still exchange the same."""
+    sharded = [] if is_known else [module for module in model.modules() if hasattr(module, "reshard")]
+    if sharded and not hasattr(sharded[0], "set_reduce_scatter_unused_params"):
+        warn(f"With torch {torch.__version__}, --fsdp needs all processes to use the same weights. 2.13 does not.")
+        return
+    for module in sharded:
+        module.set_reduce_scatter_unused_params(True)
 
 
 def own_class(model: Any) -> type:

@@ -222,11 +222,12 @@ def left_ordinary(model: Any) -> Iterator[None]:
     Afterwards `model` returns its logits again, and computes in its own precision. Another Trainer will also prepare
     it anew: accelerate would not wrap it for several processes a second time.
     """
-    own = {name: vars(model)[name] for name in ("fast_training", "forward") if name in vars(model)}
+    changed = ("fast_training", "returns_mean_loss", "forward")
+    own = {name: vars(model)[name] for name in changed if name in vars(model)}
     try:
         yield
     finally:
-        for name in ("fast_training", "forward", "_original_forward", "_is_accelerate_prepared"):
+        for name in (*changed, "_original_forward", "_is_accelerate_prepared"):
             vars(model).pop(name, None)
         vars(model).update(own)
 

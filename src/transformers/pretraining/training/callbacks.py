@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from ...trainer_callback import TrainerCallback
 from ...trainer_non_finite import NonFiniteLossCallback
 from ...training_args import TrainingArguments
@@ -24,15 +22,6 @@ class AfterSave(TrainerCallback):
 
     def on_save(self, *args: Any, **kwargs: Any) -> None:
         self.action()
-
-
-class ZeroGradients(TrainerCallback):
-    """An expert that no token chose takes its step too. Under FSDP2 it must, so it does on any hardware."""
-
-    def on_pre_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
-        for group in kwargs["optimizer"].param_groups:
-            for weight in group["params"]:
-                weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
 
 
 def non_finite_guard(args: TrainingArguments) -> NonFiniteLossCallback:

@@ -29,8 +29,9 @@ from ..data.position import OrderPosition
 from ..data.prepare import PreparedText
 from ..data.steps import RowOrder
 from ..data.trainer_order import ObjectiveCollator
-from ..distributed.fsdp import await_unused_weights, save_description, set_up_fsdp, whole_weights
+from ..distributed.fsdp import await_unused_weights, own_class, save_description, set_up_fsdp, whole_weights
 from ..distributed.signals import Preempted, Signals, outlive_signals
+from ..families import FAMILIES
 from ..folder.names import files_in
 from ..folder.record import RunRecord
 from ..folder.uploads import Uploads
@@ -42,8 +43,9 @@ from ..settings.batch_size import split_step
 from ..settings.plan import Plan
 from ..settings.user_code import remember_consent
 from ..tuned_init.t5 import has_t5_blocks
-from .callbacks import AfterSave, AfterStep, ZeroGradients, non_finite_guard
+from .callbacks import AfterSave, AfterStep, non_finite_guard
 from .evaluation import DenoisingTrainer
+from .experts import using_every_expert
 from .parameter_groups import regroup
 
 
@@ -103,7 +105,6 @@ class PretrainingTrainer(DenoisingTrainer):
         args.save_total_limit = None
         # In this order, a first step whose loss is not finite takes nothing over.
         callbacks = [non_finite_guard(args), AfterStep(self._take_over_folder), *callbacks]
-        callbacks += [ZeroGradients()] if plan.family.has_experts else []
         # Last, so that the files which other callbacks add to a checkpoint go with it.
         callbacks.append(AfterSave(self._tidy_checkpoints))
         super().__init__(
@@ -130,6 +131,12 @@ class PretrainingTrainer(DenoisingTrainer):
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()
         set_up_fsdp(self)
+
+    def autocast_smart_context_manager(self, *args: Any, **kwargs: Any) -> Any:
+        # accelerate leaves autocast out under FSDP2, and the loss would be taken in the gathered weights' precision.
+        if self.accelerator.is_fsdp2:
+            return self.accelerator.autocast()
+        return super().autocast_smart_context_manager(*args, **kwargs)
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
         is_new, optimizer = self.optimizer is None, super().create_optimizer(*args, **kwargs)
@@ -187,7 +194,8 @@ class PretrainingTrainer(DenoisingTrainer):
         self.add_callback(lines := LogLines(self._count_tokens, self._operations is not None, peak))
         self._saved_at = time.monotonic()
         try:
-            output = super().train(*args, **kwargs)
+            with using_every_expert(self.given_model):
+                output = super().train(*args, **kwargs)
         finally:
             if self._data_position is not None:
                 self._data_position.close()
@@ -204,7 +212,8 @@ class PretrainingTrainer(DenoisingTrainer):
 
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
         prepared = super()._prepare_for_training(*args, **kwargs)
-        await_unused_weights(self.model)
+        is_plain = own_class(self.given_model).__module__.startswith("transformers.models.")
+        await_unused_weights(self.model, is_plain and self.plan.model_type in FAMILIES)
         return prepared
 
     def _init_training_state(
