@@ -42,4 +42,4 @@ check-upstream:
 
 # The benchmarks and tests that need a GPU, in under ten minutes. Each writes to a file in OUT as it goes.
 gpu-check:
-	$(PYTHON) benchmark/gpu_check.py "$(OUT)"
+	$(PYTHON) benchmark/gpu_check.py "$(OUT)" $(if $(DATA),--data "$(DATA)")

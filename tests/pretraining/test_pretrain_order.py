@@ -23,6 +23,7 @@ from transformers.pretraining.data.lanes import LaneReader, LaneRows, LaneSource
 from transformers.pretraining.data.loader import StepLoader
 from transformers.pretraining.data.shards import FileShards, StreamShards
 from transformers.pretraining.data.shares import Bookmark, Shares
+from transformers.pretraining.distributed.group import Processes
 from transformers.trainer_resume.data.serialization import decode, encode
 
 
@@ -136,7 +137,7 @@ def examples_by_step(order, processes, batch_size, workers):
         args.dataloader_prefetch_factor = args.dataloader_multiprocessing_context = args.dataloader_pin_memory = None
         if order.is_stream:
             order.rows.cursors = {}
-        loader = StepLoader(order, args, batch_size)
+        loader = StepLoader(order, args, batch_size, Processes([0], 0))
         batches, per_step = iter(loader), order.step_rows // processes // batch_size
         for step in found:
             for batch in islice(batches, per_step):

@@ -8,6 +8,7 @@ from ..modeling_utils import PreTrainedModel
 from ..tokenization_utils_base import PreTrainedTokenizerBase
 from ..trainer_callback import TrainerCallback
 from .console import say
+from .data.outages import reading_once
 from .data.prepare import prepare_text
 from .job import open_job
 from .result import PretrainingRun, result_of, stored_result
@@ -66,7 +67,7 @@ def pretrain(
     inputs = Inputs.gather(flags, model=model, tokenizer=tokenizer, **objects)
 
     # Place
-    with open_job(inputs) as job:
+    with open_job(inputs) as job, reading_once():
         if job.start.stage == "finished":
             return stored_result(job)
 

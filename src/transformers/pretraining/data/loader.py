@@ -8,8 +8,11 @@ import torch
 from torch.utils.data import DataLoader
 
 from ...training_args import TrainingArguments
+from ..distributed.group import Processes
 from .lanes import Cursor
-from .steps import Example, RowOrder, StepExamples
+from .outages import StreamDown
+from .shards import StreamShards
+from .steps import Example, RowOrder, StepExamples, WorkerOutput
 
 
 def _unchanged(output: Any) -> Any:
@@ -40,8 +43,8 @@ class StepLoader:
         must_replay (`bool`): Whether the lanes are still at their start, though `place` is not.
     """
 
-    def __init__(self, order: RowOrder, args: TrainingArguments, batch_size: int) -> None:
-        self.order, self.args, self.batch_size = order, args, batch_size
+    def __init__(self, order: RowOrder, args: TrainingArguments, batch_size: int, processes: Processes) -> None:
+        self.order, self.args, self.batch_size, self.processes = order, args, batch_size, processes
         self.epoch = self.place = self._tokens = 0
         self.must_replay = False
         self.workers = args.dataloader_num_workers
@@ -70,12 +73,21 @@ class StepLoader:
         # With a generator of its own, starting the workers does not change the model's dropout.
         self._outputs = iter(DataLoader(steps, None, collate_fn=_unchanged, generator=torch.Generator(), **options))
 
+    def _next_outputs(self) -> list[WorkerOutput]:
+        """If one process cannot reach its stream, none may begin the step."""
+        outputs = [next(self._outputs) for _ in range(max(self.workers, 1))]
+        if self.order.is_stream and any(isinstance(each.shards, StreamShards) for each in self.order.rows.sources):
+            own = next((each for each in outputs if isinstance(each, StreamDown)), None)
+            if failure := next(filter(None, self.processes.gather(own)), None):
+                raise own or failure
+        return outputs
+
     def __iter__(self) -> Iterator[dict[str, torch.Tensor]]:
         order, is_pinned = self.order, self.args.dataloader_pin_memory and self.args.device.type == "cuda"
         while not self.end_of_dataloader:
             if self._next != (self.epoch, self.place):
                 self._start()
-            outputs = [next(self._outputs) for _ in range(max(self.workers, 1))]
+            outputs = self._next_outputs()
             after = self.place + order.step_rows
             self._next = (self.epoch, after) if order.steps_left(after) else (self.epoch + 1, 0)
             self._moved = {key: cursor for _, moved in outputs for key, cursor in moved.items()}

@@ -8,7 +8,6 @@ from ...trainer_resume.data.position import Position
 from ...trainer_resume.data.position_recorder import PositionRecorder
 from ...trainer_resume.data.serialization import Unsaveable, encode
 from ..console import say, warn
-from ..distributed.group import Processes
 from .loader import StepLoader
 
 
@@ -20,9 +19,9 @@ class OrderPosition(PositionRecorder):
         is_shifted (`bool`): Whether the steps have changed their size, so that their count no longer tells the epoch.
     """
 
-    def __init__(self, loader: StepLoader, processes: Processes) -> None:
+    def __init__(self, loader: StepLoader) -> None:
         super().__init__(loader, loader.args, loader.batch_size)
-        self.loader, self.processes = loader, processes
+        self.loader, self.processes = loader, loader.processes
         order = loader.order
         self.position.settings["length"] = None if order.is_stream else len(order.rows)
         self.is_shifted = self.resumes_between_epochs = False

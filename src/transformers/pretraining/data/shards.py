@@ -10,6 +10,7 @@ from ...data.corpus.hold_out import HoldOut
 from ...data.corpus.sources import SkipCounter, block_rows
 from ...trainer_resume.adapters.datasets_reader import DatasetsReader, open_reader
 from ...trainer_resume.data.randomness import Noise, derive_seed
+from .outages import through_outages
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,13 @@ class StreamShards:
         return f"{len(self.sizes)} shards of {self._source.describe()}"
 
     def read(self, index: int, epoch: int, characters: int, number: int, mark: Any) -> Iterator[Passage]:
+        def read_after(last: Passage | None) -> Iterator[Passage]:
+            start = (number, mark) if last is None else (last.number + 1, last.mark)
+            return (each for each in self._read(index, epoch, characters, *start) if each.number >= start[0])
+
+        return through_outages(read_after)
+
+    def _read(self, index: int, epoch: int, characters: int, number: int, mark: Any) -> Iterator[Passage]:
         shard = self.texts.shard(len(self.sizes), index) if len(self.sizes) > 1 else self.texts.with_format(None)
         if is_exact := isinstance(self._source, DatasetsReader):
             from ...trainer_resume.adapters.datasets_steps import resumable_copy

@@ -14,6 +14,7 @@ from ...trainer_resume.data.randomness import preserved_globals
 from ..distributed.signals import outlive_signals
 from ..objectives.base import Objective, make_arrays
 from .lanes import Cursor, LaneReader, LaneRows
+from .outages import StreamDown
 
 
 # The rows of a step get the task of their group. A group is large, so that a batch seldom needs padding.
@@ -68,14 +69,19 @@ class StepExamples(IterableDataset):
         self.order, self.rank, self.processes = order, rank, processes
         self.epoch, self.place, self.replay = epoch, place, replay
 
-    def __iter__(self) -> Iterator[WorkerOutput]:
+    def __iter__(self) -> Iterator[WorkerOutput | StreamDown]:
         worker, workers = (info.id, info.num_workers) if (info := get_worker_info()) else (0, 1)
         if info:
             outlive_signals()
         steps = (self._from_lanes if self.order.is_stream else self._from_table)(worker, workers)
         while True:
-            with preserved_globals():
-                output = next(steps)
+            try:
+                with preserved_globals():
+                    output = next(steps)
+            except StreamDown as error:
+                # Raised in a worker, it would arrive as the text of its traceback.
+                yield error
+                return
             yield output
 
     def _from_table(self, worker: int, workers: int) -> Iterator[WorkerOutput]:

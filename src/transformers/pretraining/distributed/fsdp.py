@@ -27,8 +27,8 @@ def set_up_fsdp(trainer: Any) -> None:
         # accelerate's would draw other dropout masks when it computes a block again.
         state.fsdp_plugin.activation_checkpointing, args.activation_checkpointing = False, True
     if policy := state.fsdp_plugin.mixed_precision_policy:
-        # As DDP does, so that the sum depends less on the number of processes.
-        policy = replace(policy, reduce_dtype=torch.float32)
+        # As DDP does: the sum then depends less on the number of processes, and the loss is not rounded.
+        policy = replace(policy, reduce_dtype=torch.float32, output_dtype=None)
         # A router casts its weights to float32, and FSDP2 refuses gradients of two types.
         has_routers = trainer.plan.family.has_experts
         state.fsdp_plugin.mixed_precision_policy = replace(policy, param_dtype=None) if has_routers else policy

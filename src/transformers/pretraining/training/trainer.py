@@ -25,6 +25,7 @@ from ...training_args import TrainingArguments
 from ...utils.hub import PushInProgress
 from ..console import say, warn
 from ..data.loader import StepLoader
+from ..data.outages import StreamDown
 from ..data.position import OrderPosition
 from ..data.prepare import PreparedText
 from ..data.steps import RowOrder
@@ -164,7 +165,7 @@ class PretrainingTrainer(DenoisingTrainer):
         order = RowOrder(self.train_dataset, self.objective, data_seed(args), rows, args.dataloader_drop_last)
         if not order.steps_left(0):
             raise ValueError(_NO_BATCH)
-        self._position = OrderPosition(StepLoader(order, args, self._train_batch_size), self.job.processes)
+        self._position = OrderPosition(StepLoader(order, args, self._train_batch_size, self.job.processes))
         if checkpoint := self.job.start.checkpoint:
             self._position.restore(checkpoint, self._saved_step)
         return self._position.loader
@@ -268,10 +269,21 @@ class PretrainingTrainer(DenoisingTrainer):
             super()._maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, *args, **kwargs)
         except Preempted:
             # The checkpoint says what was still to be logged or evaluated, and the resume does that.
-            if is_unsaved:
-                self._save_checkpoint(model, trial)
-                self.control = self.callback_handler.on_save(self.args, self.state, self.control)
+            self._save_before_leaving()
             raise
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().get_batch_samples(*args, **kwargs)
+        except StreamDown as error:
+            self._save_before_leaving()
+            step = self.state.global_step
+            raise StreamDown(f"{error} The same command continues the run from step {step:,}.") from error
+
+    def _save_before_leaving(self) -> None:
+        if self.state.global_step > self._saved_step:
+            self._save_checkpoint(self.model_wrapped, None)
+            self.control = self.callback_handler.on_save(self.args, self.state, self.control)
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> TrainOutput:
         # The losses since the last log would be those of this process alone.
