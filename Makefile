@@ -2,7 +2,7 @@ PYTHON ?= python
 VERSION ?= latest
 OUT ?= gpu-check
 
-.PHONY: style quality test test-slow test-sweeps test-export test-upstream test-common check-upstream gpu-check
+.PHONY: style quality test test-slow test-sweeps test-export test-upstream test-common test-versions check-upstream gpu-check
 
 style:
 	$(PYTHON) -m ruff check --fix
@@ -36,6 +36,10 @@ test-upstream:
 # All of upstream's common test mixins, on stock and on the fork.
 test-common:
 	RUN_SLOW=1 $(PYTHON) -m pytest -n auto -rP tests/fork/test_common_mixins.py -k test_everything
+
+# The core tests in two new environments: at the oldest versions of torch and others that are allowed, and at the newest.
+test-versions:
+	$(PYTHON) utils/check_versions.py
 
 check-upstream:
 	$(PYTHON) utils/check_upstream.py $(VERSION) $(FEATURES)

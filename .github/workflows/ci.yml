@@ -29,7 +29,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [check-upstream, test-export, test-sweeps]
+        target: [check-upstream, test-export, test-sweeps, test-versions]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

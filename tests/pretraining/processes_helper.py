@@ -8,6 +8,7 @@ from unittest.mock import patch
 import torch
 from safetensors.torch import load_file
 
+from tests.pretraining.families_helper import FAMILIES
 from tests.pretraining.pretrain_helper import FLAGS, PretrainCase
 from tests.trainer.ranks_helper import on_ranks
 from transformers import TrainerCallback, pretrain
@@ -16,6 +17,15 @@ from transformers import TrainerCallback, pretrain
 # Without dropout. A large epsilon keeps Adam from magnifying the rounding of gradients that are nearly 0.
 PORTABLE = FLAGS | {"total_batch_size": 8, "cache_dir": "cache", "adam_epsilon": 1e-4, "report_to": "none"}
 PORTABLE["config_overrides"] = FLAGS["config_overrides"].replace("dropout_rate=0.1", "dropout_rate=0.0")
+
+
+def without_dropout(family):
+    flags = dict(FAMILIES[family])
+    names = {"bart": ["dropout"], "mbart": ["dropout"]}.get(family, ["dropout_rate"])
+    names += ["router_jitter_noise"] if "switch" in family else []
+    flags["config_overrides"] = flags["config_overrides"].replace(",dropout_rate=0.1", "")
+    flags["config_overrides"] += "".join(f",{name}=0.0" for name in names)
+    return flags
 
 
 class SignalsLastRank(TrainerCallback):

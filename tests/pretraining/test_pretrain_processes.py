@@ -16,7 +16,7 @@ from parameterized import parameterized
 
 from tests.pretraining.families_helper import FAMILIES
 from tests.pretraining.pretrain_helper import read, weights, write_corpus
-from tests.pretraining.processes_helper import PORTABLE, ProcessesCase, run_each
+from tests.pretraining.processes_helper import PORTABLE, ProcessesCase, run_each, without_dropout
 from tests.trainer.ranks_helper import on_ranks
 from transformers import AutoModelForSeq2SeqLM, T5ForConditionalGeneration, TrainerCallback, pretrain
 from transformers.integrations.t5_fast import step as fast_step
@@ -37,15 +37,6 @@ STOPPED, REST = ([1, 2, 3], 143), ([4, 5, 6], 0)
 def steady(family, optim):
     """Some of BART's gradients are only rounding. Like `adam_epsilon`, `eps1` keeps them from becoming whole steps."""
     return without_dropout(family) | {"optim": optim} | ({"optim_args": "eps1=1e-8"} if optim == "adafactor" else {})
-
-
-def without_dropout(family):
-    flags = dict(FAMILIES[family])
-    names = {"bart": ["dropout"], "mbart": ["dropout"]}.get(family, ["dropout_rate"])
-    names += ["router_jitter_noise"] if "switch" in family else []
-    flags["config_overrides"] = flags["config_overrides"].replace(",dropout_rate=0.1", "")
-    flags["config_overrides"] += "".join(f",{name}=0.0" for name in names)
-    return flags
 
 
 def tokenizer_trained_by(function):

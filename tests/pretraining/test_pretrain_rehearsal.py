@@ -1,5 +1,6 @@
 """A GPU's defaults, on the CPU."""
 
+import sys
 from itertools import cycle
 from unittest.mock import patch
 
@@ -8,15 +9,17 @@ import torch
 from parameterized import parameterized
 from safetensors.torch import load_file
 from torch._dynamo.backends.common import aot_autograd
+from torch.nn.parallel import replicate
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.pretraining.families_helper import FAMILIES, OBJECTIVES
 from tests.pretraining.gpu_helper import gpu_defaults
 from tests.pretraining.pretrain_helper import MODEL, SHORT, PretrainCase, StepSeen, read, weights, write_corpus
-from tests.pretraining.processes_helper import PORTABLE, run_each
+from tests.pretraining.processes_helper import PORTABLE, ProcessesCase, run_each, without_dropout
 from tests.trainer.ranks_helper import on_ranks
-from transformers import T5ForConditionalGeneration, TrainerCallback
+from transformers import T5ForConditionalGeneration, TrainerCallback, TrainingArguments
 from transformers.integrations.t5_fast.ops import TrainingOps
+from transformers.modeling_outputs import Seq2SeqLMOutput
 from transformers.pretraining.training import fast_step
 from transformers.testing_utils import slow
 
@@ -205,3 +208,32 @@ class FamiliesTest(PretrainCase):
         flags = PORTABLE | {"fsdp": True, "config_overrides": DEEP}
         for checked, trained in on_ranks(2, count_graphs, flags):
             self.assertEqual((checked > 0, trained), (True, checked))
+
+
+def on_copies(parallel, **inputs):
+    """`DataParallel.forward` for four GPUs, with torch's own replicas, which hold copies on the CPU."""
+
+    def broadcast(tensors, devices, detach=False):
+        return [[each.detach().clone() if detach else each.clone() for each in tensors] for _ in devices]
+
+    with patch.object(sys.modules[replicate.__module__], "_broadcast_coalesced_reshape", broadcast):
+        replicas = replicate(parallel.module, range(4), detach=not torch.is_grad_enabled())
+    parts = zip(*(each.chunk(4) for each in inputs.values()))
+    outputs = [replica(**dict(zip(inputs, part))) for replica, part in zip(replicas, parts)]
+    names = [name for name in ("loss", "logits") if name in outputs[0]]
+    return Seq2SeqLMOutput(**{name: torch.cat([torch.atleast_1d(each[name]) for each in outputs]) for name in names})
+
+
+class DataParallelTest(ProcessesCase):
+    @parameterized.expand([("t5", "span"), ("v1_1", "ul2"), ("bart", "bart")])
+    def test_four_replicas_end_as_one_device_does(self, family, objective):
+        flags = without_dropout(family) | {"objective": objective, "bf16": False, "optim": "muon"}
+        self.enterContext(gpu_defaults())
+        self.on(1, flags | {"output_dir": "one"})
+        with (
+            patch.object(TrainingArguments, "n_gpu", 4),
+            patch.object(torch.nn.DataParallel, "forward", autospec=True, side_effect=on_copies) as forward,
+        ):
+            self.on(1, flags)
+        self.assertEqual(len(forward.call_args_list[0].kwargs["labels"]), 8)
+        self.assert_same_model("out", "one", 1e-3)

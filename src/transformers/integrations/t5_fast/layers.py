@@ -32,7 +32,7 @@ def run_stack(
 
     The masks come from [`additive_mask`].
     """
-    block_function = _decoder_block if stack.is_decoder else _encoder_block
+    block_function: Callable = _decoder_block if stack.is_decoder else _encoder_block
     if compile:
         # All blocks of a stack share one compiled graph, so compiling takes the same time at any depth.
         block_function = compile_or_eager(block_function)
