@@ -64,7 +64,7 @@ def test_numbers_tags_and_inner_fields_become_text(tmp_path):
     ],
 )
 def test_an_unclear_file_is_refused_with_its_fix(tmp_path, name, content, fix):
-    (tmp_path / name).write_text(content)
+    (tmp_path / name).write_text(content, encoding="utf-8")
     with pytest.raises(ValueError, match=fix):
         rows_of(train_file=[str(tmp_path / name)])
 

@@ -150,7 +150,7 @@ class ZeroStartTest(PretrainCase):
                 self.assertNotIn("zero_starts", record["plan"])
                 for part in ("flags", "plan"):
                     record[part]["optim_args"] = "scale_parameter=True"
-                path.write_text(json.dumps(record))
+                path.write_text(json.dumps(record), encoding="utf-8")
             self.call(Adapted, resume_from_checkpoint=f"{name}/checkpoint-2", output_dir=f"{name}-again")
             self.assertEqual((self.steps, weights(f"{name}-again")), ([3], weights(name)))
 

@@ -26,12 +26,15 @@ class CompileOrEager:
         self.function, self.compiled = function, torch.compile(function)
 
     def __call__(self, *args: Any) -> Any:
+        # Importing the compiler takes seconds, so it waits until it is used.
+        from torch._dynamo.exc import TorchDynamoException
+
         if CompileOrEager.failure is None:
             try:
                 # Otherwise the backward pass is compiled only when it runs, which is too late to fall back.
                 with torch._functorch.config.patch(force_non_lazy_backward_lowering=True):  # type: ignore[attr-defined]
                     return self.compiled(*args)
-            except torch._dynamo.exc.TorchDynamoException as error:
+            except TorchDynamoException as error:
                 CompileOrEager.failure = str(error).strip().partition("\n")[0]
                 logger.warning(f"Going on without `torch.compile`, which has failed: {CompileOrEager.failure}")
         return self.function(*args)
