@@ -86,8 +86,12 @@ def _lazy_entries(source: Source, torch: bool) -> list[tuple[str, Any, Any]]:
     if torch:
         anchor = find(source.tree, "", {"assigns": "_import_structure", "reads": "Seq2SeqTrainer"})
         blocks = (getattr(node, part, []) for node in source.tree.body for part in ("body", "orelse"))
-        rows: Any = [row for row in next(block for block in blocks if anchor in block) if isinstance(row, ast.Assign)]
-        return [(ast.literal_eval(row.targets[0].slice), row, row.value) for row in rows]
+        block: Any = next(block for block in blocks if anchor in block)
+        rows = [(row.targets[0], row, row.value) for row in block if isinstance(row, ast.Assign)]
+        # A module that also has names without torch is listed by a call of `extend`.
+        rows += [(row.value.func.value, row, row.value.args[0]) for row in block if isinstance(row, ast.Expr)]
+        entries = [(ast.literal_eval(entry.slice), row, names) for entry, row, names in rows]
+        return sorted(entries, key=lambda entry: entry[1].lineno)
     tables = [node for node in source.tree.body if isinstance(node, ast.Assign)]
     table: Any = only([node for node in tables if is_named(node.targets[0], "_import_structure")], "the export table")
     return [(key.value, key, value) for key, value in zip(table.value.keys, table.value.values)]
