@@ -87,9 +87,10 @@ def _lazy_entries(source: Source, torch: bool) -> list[tuple[str, Any, Any]]:
         anchor = find(source.tree, "", {"assigns": "_import_structure", "reads": "Seq2SeqTrainer"})
         blocks = (getattr(node, part, []) for node in source.tree.body for part in ("body", "orelse"))
         block: Any = next(block for block in blocks if anchor in block)
-        rows = [(row.targets[0], row, row.value) for row in block if isinstance(row, ast.Assign)]
+        rows: list[Any] = [(row.targets[0], row, row.value) for row in block if isinstance(row, ast.Assign)]
         # A module that also has names without torch is listed by a call of `extend`.
-        rows += [(row.value.func.value, row, row.value.args[0]) for row in block if isinstance(row, ast.Expr)]
+        calls: list[Any] = [row for row in block if isinstance(row, ast.Expr)]
+        rows += [(row.value.func.value, row, row.value.args[0]) for row in calls]
         entries = [(ast.literal_eval(entry.slice), row, names) for entry, row, names in rows]
         return sorted(entries, key=lambda entry: entry[1].lineno)
     tables = [node for node in source.tree.body if isinstance(node, ast.Assign)]
