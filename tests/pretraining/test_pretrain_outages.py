@@ -86,6 +86,15 @@ class Outage(TrainerCallback):
 
 
 class OutageTest(ProcessesCase):
+    # By whether the file is the shorter Parquet one. All others have the same rows.
+    calm = {}
+
+    def calm_weights(self):
+        if (key := self.name.endswith("parquet")) not in self.calm:
+            self.stream(output_dir="calm")
+            self.calm[key] = weights("calm")
+        return self.calm[key]
+
     def serve(self, suffix, status=None):
         self.name = f"train.{suffix}"
         # A block of bzip2 or Zstandard holds over 100 kB. Parquet is fetched far ahead, and only again in a new epoch.
@@ -104,19 +113,18 @@ class OutageTest(ProcessesCase):
     )
     def test_an_outage_changes_no_row(self, suffix, status):
         self.serve(suffix, status)
-        self.stream(output_dir="calm")
         self.stream(3 * AN_OUTAGE)
-        self.assertEqual((self.hub.failures, weights("out")), (0, weights("calm")))
+        self.assertEqual((self.hub.failures, weights("out")), (0, self.calm_weights()))
 
     def test_if_it_lasts_the_run_saves_and_is_continued(self):
         self.serve("txt.gz", 503)
-        self.stream(output_dir="calm")
+        calm = self.calm_weights()
         with self.assertRaisesRegex(ConnectionError, "503"):
             self.stream(10**6, dataloader_num_workers=1)
         stopped, self.hub.failures = self.steps[-1], 0
         self.assertEqual(read("out/run_flags.json")["stage"], "training")
         self.stream()
-        self.assertEqual((self.steps[0], weights("out")), (stopped + 1, weights("calm")))
+        self.assertEqual((self.steps[0], weights("out")), (stopped + 1, calm))
 
     def test_a_refusal_is_not_waited_out(self):
         self.serve("txt.gz", 403)

@@ -194,8 +194,8 @@ class FamiliesTest(PretrainCase):
         self.check_sharded([("switch", "span"), ("bart", "bart")])
 
     @slow
-    def test_each_trains_and_resumes_sharded(self):
-        self.check_sharded([pair for pair in PAIRS if pair[0] not in ("switch", "bart")])
+    def test_the_other_architectures_train_and_resume_sharded(self):
+        self.check_sharded([("v1_1", "ul2"), ("umt5", "bart"), ("longt5", "span"), ("t5gemma", "prefix_lm")])
 
     @parameterized.expand(OBJECTIVES)
     @slow
