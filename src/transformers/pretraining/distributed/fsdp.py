@@ -37,10 +37,10 @@ def set_up_fsdp(trainer: Any) -> None:
 
 
 def await_unused_weights(model: Any, is_known: bool) -> None:
-    """Unless the model `is_known` not to, its processes may use different weights, and must still exchange the same."""
+    """A model that is not `is_known` may skip other weights in each process, yet all must exchange the same ones."""
     sharded = [] if is_known else [module for module in model.modules() if hasattr(module, "reshard")]
     if sharded and not hasattr(sharded[0], "set_reduce_scatter_unused_params"):
-        warn(f"With torch {torch.__version__}, --fsdp needs all processes to use the same weights. 2.13 does not.")
+        warn("If this model skips layers for some batches, --fsdp needs torch 2.13 or later.")
         return
     for module in sharded:
         module.set_reduce_scatter_unused_params(True)
