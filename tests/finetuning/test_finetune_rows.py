@@ -11,7 +11,7 @@ import pytest
 from tests.finetuning.finetune_helper import FinetuneCase, make_rows, read_rows, write_rows
 from transformers.finetuning.metrics import metric_of
 from transformers.finetuning.rows import Row
-from transformers.finetuning.task import load_splits
+from transformers.finetuning.splits import load_splits
 
 
 ROWS = [Row('Say "hi", Zoë', "007"), Row("two\nlines", "NA"), Row("plain", "null")]

@@ -21,7 +21,9 @@ PORTABLE["config_overrides"] = FLAGS["config_overrides"].replace("dropout_rate=0
 
 def without_dropout(family):
     flags = dict(FAMILIES[family])
-    names = {"bart": ["dropout"], "mbart": ["dropout"]}.get(family, ["dropout_rate"])
+    own = dict.fromkeys(("bart", "mbart"), ["dropout"]) | dict.fromkeys(("modernbert", "llama"), [])
+    own |= dict.fromkeys(("bert", "roberta", "big_bird"), ["hidden_dropout_prob", "attention_probs_dropout_prob"])
+    names = (own | {"gpt2": ["resid_pdrop", "embd_pdrop", "attn_pdrop"]}).get(family, ["dropout_rate"])
     names += ["router_jitter_noise"] if "switch" in family else []
     flags["config_overrides"] = flags["config_overrides"].replace(",dropout_rate=0.1", "")
     flags["config_overrides"] += "".join(f",{name}=0.0" for name in names)

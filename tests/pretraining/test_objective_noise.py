@@ -8,7 +8,7 @@ import numpy as np
 from parameterized import parameterized
 
 from transformers import MBart50Tokenizer, MBartTokenizer, T5Tokenizer
-from transformers.data.bart_tokenizer_training import train_bart_tokenizer
+from transformers.data.byte_level_tokenizer_training import train_byte_level_tokenizer
 from transformers.pretraining.objectives.bart import BartDenoising
 from transformers.pretraining.objectives.base import make_batch
 from transformers.pretraining.objectives.prefix_lm import PrefixLM
@@ -128,7 +128,7 @@ class PrefixLMTest(unittest.TestCase):
 class BartTest(unittest.TestCase):
     @classmethod
     def setUpClass(cls):
-        cls.tokenizer = train_bart_tokenizer(["A <s> cat sat on the <mask> mat.", "Der Hund schläft."], 290)
+        cls.tokenizer = train_byte_level_tokenizer(["A <s> cat sat on the <mask> mat.", "Der Hund schläft."], 290)
 
     def test_a_trained_tokenizer_is_laid_out_as_barts(self):
         tokenizer, text = self.tokenizer, "Ünïcode\n\t  天"

@@ -89,7 +89,7 @@ class FlagsTest(PretrainCase):
             ({"mlm_probability": 15}, "mlm_probability"),
             ({"streaming": True, "max_steps": None, "num_train_epochs": 1}, "needs --max_steps"),
             ({"adafactor": True, "optim": "sgd"}, "--adafactor chooses"),
-            ({"model_type": "bert"}, "not an encoder-decoder"),
+            ({"model_type": "vit"}, "not a language model"),
             ({"z_loss": 1e-4, "fast_training": False}, "--z_loss"),
             ({"resume_from_checkpoint": True}, "no checkpoint"),
             ({"train_dataset": ["text"]}, "train_file"),

@@ -1,7 +1,6 @@
 """Every family, with every objective."""
 
 import math
-from itertools import product
 from pathlib import Path
 from unittest.mock import patch
 
@@ -10,7 +9,7 @@ import torch
 from parameterized import parameterized
 from safetensors.torch import load_file
 
-from tests.pretraining.families_helper import BART, FAMILIES, OBJECTIVES
+from tests.pretraining.families_helper import BART, FAMILIES, each_family, objectives_of
 from tests.pretraining.pretrain_helper import SHORT, PretrainCase, read, weights
 from transformers import (
     AutoModelForSeq2SeqLM,
@@ -24,9 +23,8 @@ from transformers import (
 from transformers.testing_utils import slow
 
 
-PAIRS = list(product(FAMILIES, OBJECTIVES))
-# Each family once, and each objective in turn.
-QUICK = [(family, OBJECTIVES[(index + 2) % 4]) for index, family in enumerate(FAMILIES)]
+PAIRS = [(family, objective) for family in FAMILIES for objective in objectives_of(family)]
+QUICK = each_family(2)
 
 
 class SeesItsLabels(PegasusForConditionalGeneration):
@@ -107,7 +105,7 @@ class FamiliesTest(PretrainCase):
     def test_a_wider_bart_gets_a_lower_rate_and_keeps_it(self):
         flags = {"config_overrides": f"{BART},d_model=200", "lr_scheduler_type": "constant", "max_steps": 3}
         self.train("bart", **flags, kill_at=3)
-        with patch("transformers.pretraining.settings.recipe._EVEN_RATE", 1.0):
+        with patch("transformers.pretraining.settings.recipe._RATES_WIDTH", 1):
             self.train("bart", **flags)
         self.assertEqual(self.watcher.rates, [0.0024])
 
@@ -152,7 +150,7 @@ class FamiliesTest(PretrainCase):
 
     @parameterized.expand(
         [
-            ({"model_type": "bert"}, "not an encoder-decoder"),
+            ({"model_type": "vit"}, "not a language model"),
             ({"model_type": "qwen2_audio"}, "not an encoder-decoder"),
             ({"model_type": "pegasus", "config_overrides": BART, "model_class": SeesItsLabels}, "sees the label"),
         ]

@@ -6,7 +6,7 @@ from unittest.mock import patch
 import torch
 from parameterized import parameterized
 
-from tests.pretraining.families_helper import FAMILIES, OBJECTIVES
+from tests.pretraining.families_helper import FAMILIES, each_family
 from tests.pretraining.pretrain_helper import SHORT, WIDE, PretrainCase, StepSeen, read, weights
 from tests.pretraining.processes_helper import PORTABLE, run_each
 from tests.trainer.ranks_helper import on_ranks
@@ -68,7 +68,7 @@ class GpuRunTest(PretrainCase):
         run = self.call(**flags | {"use_cpu": False})
         self.assertEqual((self.steps, run.model.device.type), ([5, 6], "cuda"))
 
-    @parameterized.expand([(family, OBJECTIVES[(index + 2) % 4]) for index, family in enumerate(FAMILIES)])
+    @parameterized.expand(each_family(2))
     def test_each_family_learns_and_resumes(self, family, objective):
         flags = SHORT | FAMILIES[family] | {"use_cpu": False, "train_file": "corpus.txt", "objective": objective}
         run = self.call(**flags | {"max_steps": 20, "save_steps": 10}, eval_on_start=True)
@@ -77,7 +77,9 @@ class GpuRunTest(PretrainCase):
         self.assertEqual((self.steps[0], self.watcher.args.bf16), (11, True))
         self.assertAlmostEqual(resumed.metrics["eval_loss"], run.metrics["eval_loss"], delta=0.02)
 
-    @parameterized.expand([("t5", False), ("t5", True), ("switch", True), ("bart", True)])
+    @parameterized.expand(
+        [("t5", False), ("t5", True), ("switch", True), ("bart", True), ("big_bird", False), ("gpt2", True)]
+    )
     def test_two_processes_over_nccl_stop_and_resume_and_end_as_one_does(self, family, fsdp):
         flags = PORTABLE | FAMILIES[family] | {"use_cpu": False, "optim": "muon"}
         shared = [flags | {"fsdp": fsdp, "signal_at": 3}, flags | {"fsdp": fsdp}]

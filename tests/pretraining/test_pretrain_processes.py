@@ -4,7 +4,6 @@ import functools
 import os
 import signal
 import time
-from dataclasses import replace
 from datetime import timedelta
 from itertools import cycle
 from pathlib import Path
@@ -18,10 +17,15 @@ from tests.pretraining.families_helper import FAMILIES
 from tests.pretraining.pretrain_helper import read, weights, write_corpus
 from tests.pretraining.processes_helper import PORTABLE, ProcessesCase, run_each, without_dropout
 from tests.trainer.ranks_helper import on_ranks
-from transformers import AutoModelForSeq2SeqLM, T5ForConditionalGeneration, TrainerCallback, pretrain
+from transformers import (
+    AutoModelForSeq2SeqLM,
+    T5ForConditionalGeneration,
+    TrainerCallback,
+    pretrain,
+    train_t5_tokenizer,
+)
 from transformers.integrations.t5_fast import step as fast_step
 from transformers.pretraining.fill import fill
-from transformers.pretraining.objectives import catalog
 from transformers.testing_utils import slow
 
 
@@ -40,14 +44,14 @@ def steady(family, optim):
 
 
 def tokenizer_trained_by(function):
-    return patch.dict(catalog.OBJECTIVES, span=replace(catalog.OBJECTIVES["span"], train_tokenizer=function))
+    return patch("transformers.pretraining.data.tokenizer.train_t5_tokenizer", function)
 
 
 def prepare_slowly(flags):
     """How often this rank trains the tokenizer, which takes longer than the ranks would wait in a step."""
     # accelerate passes no timeout on to gloo.
     torch.distributed.init_process_group("gloo", timeout=timedelta(seconds=flags["ddp_timeout"]))
-    train = catalog.OBJECTIVES["span"].train_tokenizer
+    train = train_t5_tokenizer
     slowly = Mock(side_effect=lambda *args, **kwargs: time.sleep(flags["ddp_timeout"] + 1) or train(*args, **kwargs))
     with tokenizer_trained_by(slowly):
         run_each([flags])
@@ -136,6 +140,12 @@ class ProcessesTest(ProcessesCase):
             own = flags | {"data_order": order, "fsdp": is_sharded, "output_dir": order}
             self.assertEqual(self.on(2, own, own | resume), [([1, 2, 3, 4], 0), ([3, 4], 0)])
             self.assertEqual(weights(f"again-{order}"), weights(order))
+
+    def test_big_birds_idle_pooler_does_not_stop_ddp_under_checkpointing(self):
+        flags = steady("big_bird", "muon") | {"activation_checkpointing": True, "max_steps": 3}
+        self.on(2, flags)
+        self.on(1, flags | {"output_dir": "one", "per_device_train_batch_size": 2})
+        self.assert_same_model("out", "one", 1e-3)
 
     def test_the_fast_step_stays_on(self):
         changes = [{}, {"fsdp": True}, {"fsdp": True, "bf16": True, "fsdp_config": {"activation_checkpointing": True}}]

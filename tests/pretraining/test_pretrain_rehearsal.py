@@ -1,7 +1,6 @@
 """A GPU's defaults, on the CPU."""
 
 import sys
-from itertools import cycle
 from unittest.mock import patch
 
 import pytest
@@ -12,20 +11,18 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.nn.parallel import replicate
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.pretraining.families_helper import FAMILIES, OBJECTIVES
+from tests.pretraining.families_helper import ENCODER_DECODERS, FAMILIES, OBJECTIVES, STACKS, each_family
 from tests.pretraining.gpu_helper import gpu_defaults
 from tests.pretraining.pretrain_helper import MODEL, SHORT, PretrainCase, StepSeen, read, weights, write_corpus
 from tests.pretraining.processes_helper import PORTABLE, ProcessesCase, run_each, without_dropout
 from tests.trainer.ranks_helper import on_ranks
 from transformers import T5ForConditionalGeneration, TrainerCallback, TrainingArguments
 from transformers.integrations.t5_fast.ops import TrainingOps
-from transformers.modeling_outputs import Seq2SeqLMOutput
 from transformers.pretraining.training import fast_step
 from transformers.testing_utils import slow
 
 
 DEEP = MODEL["config_overrides"] + ",num_layers=3,vocab_size=400"
-PAIRS = list(zip(FAMILIES, cycle(OBJECTIVES)))
 
 
 class Graphs:
@@ -186,7 +183,7 @@ class FamiliesTest(PretrainCase):
             # The mean of two numbers of eight bits would have nine or ten.
             self.assertTrue((losses != losses.half()).any(), pair)
 
-    @parameterized.expand(PAIRS)
+    @parameterized.expand(each_family())
     def test_each_trains_and_resumes_alone(self, family, objective):
         self.check_alone(family, objective)
 
@@ -197,11 +194,15 @@ class FamiliesTest(PretrainCase):
     def test_the_other_architectures_train_and_resume_sharded(self):
         self.check_sharded([("v1_1", "ul2"), ("umt5", "bart"), ("longt5", "span"), ("t5gemma", "prefix_lm")])
 
+    @slow
+    def test_masked_and_causal_models_train_and_resume_sharded(self):
+        self.check_sharded([pair for pair in each_family() if pair[0] in STACKS])
+
     @parameterized.expand(OBJECTIVES)
     @slow
     @pytest.mark.sweep
     def test_each_with_every_objective(self, objective):
-        self.check_sharded([(family, objective) for family in FAMILIES])
+        self.check_sharded([(family, objective) for family in ENCODER_DECODERS])
 
     @slow
     def test_a_sharded_run_reuses_what_the_check_compiled(self):
@@ -218,14 +219,15 @@ def on_copies(parallel, **inputs):
 
     with patch.object(sys.modules[replicate.__module__], "_broadcast_coalesced_reshape", broadcast):
         replicas = replicate(parallel.module, range(4), detach=not torch.is_grad_enabled())
-    parts = zip(*(each.chunk(4) for each in inputs.values()))
+    # Counts of labels have a row for each replica, and all get what is no tensor.
+    parts = zip(*(each.chunk(4) if torch.is_tensor(each) else [each] * 4 for each in inputs.values()))
     outputs = [replica(**dict(zip(inputs, part))) for replica, part in zip(replicas, parts)]
-    names = [name for name in ("loss", "logits") if name in outputs[0]]
-    return Seq2SeqLMOutput(**{name: torch.cat([torch.atleast_1d(each[name]) for each in outputs]) for name in names})
+    names = [name for name in ("loss", "logits", "nats", "guesses") if name in outputs[0]]
+    return {name: torch.cat([torch.atleast_1d(each[name]) for each in outputs]) for name in names}
 
 
 class DataParallelTest(ProcessesCase):
-    @parameterized.expand([("t5", "span"), ("v1_1", "ul2"), ("bart", "bart")])
+    @parameterized.expand([("t5", "span"), ("v1_1", "ul2"), ("bart", "bart"), ("bert", "mlm"), ("gpt2", "causal_lm")])
     def test_four_replicas_end_as_one_device_does(self, family, objective):
         flags = without_dropout(family) | {"objective": objective, "bf16": False, "optim": "muon"}
         self.enterContext(gpu_defaults())

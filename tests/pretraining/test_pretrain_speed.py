@@ -7,10 +7,15 @@ import torch
 from parameterized import parameterized
 from torch.utils.flop_counter import FlopCounterMode
 
+from tests.pretraining.families_helper import MASKED, STACKS
 from tests.pretraining.pretrain_helper import SHORT, WIDE, PretrainCase, read, weights
 from transformers import AutoConfig, AutoModelForSeq2SeqLM, optimization_muon
-from transformers.pretraining.model.operations import COUNTED_TYPES, Operations, peak_of
+from transformers.pretraining.families import family_of
+from transformers.pretraining.model.config import override
+from transformers.pretraining.model.operations import COUNTED_TYPES, Operations, operations_of, peak_of
+from transformers.pretraining.model.short_head import use_short_head
 from transformers.pretraining.settings import hardware
+from transformers.pretraining.settings.flags import parse_overrides
 from transformers.testing_utils import TestCasePlus
 
 
@@ -25,6 +30,21 @@ class OperationsTest(TestCasePlus):
         with FlopCounterMode(display=False) as counter:
             model(input_ids=torch.randint(50, (2, 11)), labels=torch.randint(50, (2, 4))).loss.backward()
         self.assertEqual(Operations.of(model).of_batch(2, 11, 4), counter.get_total_flops())
+
+    @parameterized.expand(STACKS)
+    def test_a_masked_or_causal_models_count_is_torchs(self, name):
+        config = override(
+            AutoConfig.for_model(name, pad_token_id=0), parse_overrides(STACKS[name]["config_overrides"])
+        )
+        model = family_of(name).architecture.auto_class.from_config(config, attn_implementation="eager")
+        use_short_head(model)
+        ids = torch.randint(1, 50, (2, 48))
+        labels = ids.masked_fill(torch.arange(48) >= 12, -100) if name in MASKED else ids
+        with FlopCounterMode(display=False) as counter:
+            model(input_ids=ids, labels=labels)["loss"].backward()
+        counted = operations_of(model, name, 0.25 if name in MASKED else None).of_batch(2, 48, 48)
+        # Rotary angles and BigBird's masks and pooler are small products too.
+        self.assertAlmostEqual(counted / counter.get_total_flops(), 1, delta=0.005)
 
     def test_a_peak_goes_by_whole_words_of_the_name(self):
         names = ["A100-SXM4-80GB", "H100 80GB HBM3", "H100 PCIe", "A10", "A10G", "L40", "GeForce RTX 4090 Laptop GPU"]

@@ -6,7 +6,7 @@ import typer
 
 
 def finetune(flags: Annotated[list[str] | None, typer.Argument()] = None) -> None:
-    """Fine-tune an encoder-decoder on your own task, and score it."""
+    """Fine-tune a model on your own task, and score it."""
     from ..finetuning.command_line import run_finetune
 
     run_finetune(flags or [])

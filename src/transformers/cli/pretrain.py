@@ -11,7 +11,7 @@ PRETRAIN_OPTIONS: dict[str, Any] = {"add_help_option": False, "context_settings"
 
 
 def pretrain(flags: Annotated[list[str] | None, typer.Argument()] = None) -> None:
-    """Pretrain an encoder-decoder on your own text."""
+    """Pretrain a language model on your own text."""
     try:
         from ..pretraining.command_line import main
     except KeyboardInterrupt:
@@ -22,7 +22,7 @@ def pretrain(flags: Annotated[list[str] | None, typer.Argument()] = None) -> Non
 
 def fill(
     run: Annotated[str, typer.Argument(help="A run's folder, a checkpoint, or a model on the Hub.")],
-    text: Annotated[str, typer.Argument(help="A text with blanks: <extra_id_0>, <extra_id_1> and so on, or <mask>.")],
+    text: Annotated[str, typer.Argument(help="A prompt, or a text with blanks: <extra_id_0> and so on, or <mask>.")],
     model_class: Annotated[
         str | None, typer.Option("--model_class", "--model-class", help="The model's own class, as module:Class.")
     ] = None,
@@ -35,7 +35,7 @@ def fill(
     ] = None,
     objective: Annotated[str | None, typer.Option(help="How the model was pretrained, if it is no run's.")] = None,
 ) -> None:
-    """Let a pretrained encoder-decoder fill the blanks in a text, or continue it."""
+    """Let a pretrained model fill the blanks in a text, or continue it."""
     from ..pretraining.command_line import brief_errors
     from ..pretraining.fill import fill as fill_text
 

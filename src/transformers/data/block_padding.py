@@ -26,10 +26,14 @@ class BlockLayout:
         """`length`, rounded up to a multiple of the block size."""
         return -(-length // self.block_size) * self.block_size
 
+    @property
+    def least_sparse_length(self) -> int:
+        """The model uses full attention up to 2 global blocks, 3 sliding ones and twice the random ones."""
+        return (6 + 2 * self.num_random_blocks) * self.block_size
+
     def sparse_length(self, length: int) -> int:
         """The shortest length that holds `length` tokens and at which sparse attention runs."""
-        # The model uses full attention up to 2 global blocks, 3 sliding ones and twice the random ones.
-        padded = max(self.whole_blocks(length), (6 + 2 * self.num_random_blocks) * self.block_size)
+        padded = max(self.whole_blocks(length), self.least_sparse_length)
         if padded > self.max_positions:
             raise ValueError(
                 f'`pad_to_multiple_of="{BLOCK_SPARSE}"` needs {padded} positions for a batch of {length} tokens, but '
@@ -53,7 +57,8 @@ def _big_bird_config(model: Any) -> Any:
     return None
 
 
-def _layout_of_config(config: Any) -> BlockLayout | None:
+def layout_of_config(config: Any) -> BlockLayout | None:
+    """That of a BigBird's config, if its attention is sparse."""
     if config is None or config.attention_type != BLOCK_SPARSE or config.is_decoder:
         return None
     return BlockLayout(config.block_size, config.max_position_embeddings, config.num_random_blocks)
@@ -72,7 +77,7 @@ def _find_layout(collator: Any) -> BlockLayout | None:
     # `DataCollatorForSeq2Seq` is often given the name of a checkpoint as its model.
     if model is None or isinstance(model, str):
         return _layout_of_tokenizer(collator.tokenizer)
-    return _layout_of_config(_big_bird_config(model))
+    return layout_of_config(_big_bird_config(model))
 
 
 def _requested_layout(collator: Any) -> BlockLayout | None:
@@ -193,4 +198,4 @@ def collate_for_model(collate_fn: Callable, model: Any, data_collator: Any, toke
     has_block_size = any(map(_layout_of_tokenizer, tokenizers))
     if config is None and not has_block_size and _big_bird_config(getattr(data_collator, "model", None)) is None:
         return collate_fn
-    return _CollatorForModel(collate_fn, _layout_of_config(config))
+    return _CollatorForModel(collate_fn, layout_of_config(config))

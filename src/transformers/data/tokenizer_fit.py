@@ -151,7 +151,7 @@ def measure_tokenizer_fit(
 
 def _round_trip_losses(tokenizer: PreTrainedTokenizerBase, sample: list[str], ids: np.ndarray) -> tuple[float, float]:
     """Characters are counted and not aligned. Composed and decomposed ones count as the same."""
-    rows = np.split(ids, np.flatnonzero(ids == tokenizer.eos_token_id) + 1)
+    rows = np.split(ids, np.flatnonzero(ids == ids[-1]) + 1)
     decoded = [str(tokenizer.decode(row[:-1].tolist(), clean_up_tokenization_spaces=False)) for row in rows[:-1]]
     before, after = (unicodedata.normalize("NFC", " ".join(texts)) for texts in (sample, decoded))
     kept, back = (Counter("".join(text.split())) for text in (before, after))

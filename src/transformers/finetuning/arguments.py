@@ -2,7 +2,7 @@
 
 import os
 from dataclasses import dataclass, field, fields, make_dataclass
-from typing import Any, get_type_hints
+from typing import Any, Literal, get_type_hints
 
 from ..data.corpus.arguments import CorpusArguments
 from ..pretraining.settings.arguments import MILLION, ModelArguments, RunArguments, check_ranges, flag, require_within
@@ -26,13 +26,18 @@ class TaskArguments:
     )
     test_file: list[str] | None = flag(None, "The rows to report the score on. They decide nothing.")
     input_column: str = flag("input", "The column that the model reads.")
-    target_column: str = flag("target", "The column that it learns to write.")
+    target_column: str = flag("target", "The column that it learns to give.")
+    answers: Literal["classes", "text"] | None = flag(
+        None, "Whether a masked or causal model chooses a class or writes. By default the targets decide."
+    )
     metric: str = flag(
         "exact_match", "exact_match, word_accuracy, macro_f1, chrf, rouge, or your own as `module:function`."
     )
     seeds: int = flag(1, "How many times to train, with --seed and those after it. `compare` needs two or more.")
     prefix: str | None = flag(None, "Text to put before each input. By default a UL2 run's own.")
-    max_seq_length: int | None = flag(None, "Inputs are cut to so many tokens: 512, or fewer if the model needs it.")
+    max_seq_length: int | None = flag(
+        None, "Inputs are cut to so many tokens: 512 (BigBird: 1,024), or fewer if the model needs it."
+    )
     max_target_length: int | None = flag(None, "The same for targets.")
     max_train_samples: int | None = flag(None, "Train on a random sample of so many rows.")
     max_eval_samples: int | None = flag(None, "Score a random sample of so many validation rows, and of test rows.")

@@ -11,7 +11,7 @@ from .run import finetune
 
 
 _FINETUNE = """\
-Fine-tune an encoder-decoder to write each row's target from its input, and score it. MODEL is a run's folder, a
+Fine-tune a model to give each row's target from its input, and score it. MODEL is a run's folder, a
 checkpoint or a model on the Hub; or a .json or .yaml file of flags. After a kill, the same command does what is left."""
 _COMPARE = """\
 Set finished runs of `pretrain` or of `finetune` beside each other, and say whether each one's difference from the first

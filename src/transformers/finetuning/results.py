@@ -15,7 +15,7 @@ from ..pretraining.report.card import invocation, loading_code, on_the_hub
 from ..pretraining.report.markdown import block, code
 from ..pretraining.settings.flags import without
 from .rows import Row
-from .task import Task
+from .tasks.base import Task
 
 
 _PARTS = 20
@@ -27,7 +27,7 @@ _TEMPLATE = """\
 # {{ code(name) }}
 
 {{ "The architecture of " if plan.untrained }}{{ code(plan.model_name_or_path) }}\
-{{ ", without its weights," if plan.untrained }} fine-tuned by `transformers finetune` to write \
+{{ ", without its weights," if plan.untrained }} fine-tuned by `transformers finetune` to {{ verb }} \
 {{ code(target_column) }} from {{ code(input_column) }}.
 
 ## Use
@@ -73,12 +73,9 @@ def write_predictions(folder: Path, split: str, rows: list[Row], by_seed: list[l
             file.write(json.dumps(line, ensure_ascii=False) + "\n")
 
 
-def write_card(folder: Path, name: str, record: RunRecord, model: Any, metrics: dict[str, Any]) -> None:
-    plan = record.plan
-    text = f"{plan['prefix']} Your input".lstrip()
-    use = f"""{loading_code(model, read_code(model), "AutoModelForSeq2SeqLM")}
-ids = model.generate(**tokenizer({text!r}, return_tensors="pt"))
-print(tokenizer.decode(ids[0], skip_special_tokens=True))"""
+def write_card(folder: Path, name: str, record: RunRecord, task: Task, model: Any, metrics: dict[str, Any]) -> None:
+    plan, example = record.plan, f"{task.prefix} Your input".lstrip()
+    use = f"{loading_code(model, read_code(model), task.auto_class)}\n{task.usage(example)}"
     command = invocation(without(record.flags, ["cache_dir"]), record.objects, "finetune")
     base = None if plan.get("untrained") else on_the_hub(plan["model_name_or_path"])
     ModelCard.from_template(
@@ -86,6 +83,7 @@ print(tokenizer.decode(ids[0], skip_special_tokens=True))"""
         template_str=_TEMPLATE,
         code=code,
         name=name,
+        verb="choose" if task.classifies else "write",
         plan=plan,
         metrics=metrics,
         input_column=plan.get("input_column", "input"),

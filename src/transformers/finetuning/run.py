@@ -5,6 +5,7 @@ import os
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -37,8 +38,10 @@ from .pretraining_facts import pretraining_facts
 from .recipe import first_rate, plan_training, search_rate
 from .results import scores_of, write_card, write_predictions
 from .rows import Row
+from .splits import load_splits, transformed
 from .start_model import load_config, load_tokenizer, new_model
-from .task import Task, default_prefix, has_classes, length_limit, load_splits, report_flaws, transformed
+from .tasks.base import Task, has_classes, report_flaws
+from .tasks.kinds import default_prefix, task_class
 from .trials import Trials
 
 
@@ -64,7 +67,7 @@ def finetune(
     **flags: Any,
 ) -> FinetuningRun:
     """
-    Fine-tune an encoder-decoder to write each row's target from its input, score it, and save it with its predictions.
+    Fine-tune a model to give each row's target from its input, score it, and save it with its predictions.
 
     The validation rows choose the learning rate, unless one is given. Called again with the same arguments, it does
     only what is left of that run.
@@ -117,19 +120,15 @@ def _run(
         own_metric = metric_of(objects.get("metric") or flags.get("metric", TaskArguments.metric))
         for each in filter(None, (own_metric.function, saved.code("model_class"), saved.code("transform"))):
             cleanup.enter_context(unchanged_by_use(each))
-        task = Task(
-            _as_in_pretraining(rows, saved),
-            own_metric,
-            load_tokenizer(saved, flags),
-            default_prefix(saved.flags, has_classes(rows["train"], own_metric)),
-            length_limit(flags, "max_seq_length", config, "encoder"),
-            length_limit(flags, "max_target_length", config, "decoder"),
-        )
+        are_classes, tokenizer = has_classes(rows["train"], own_metric), load_tokenizer(saved, flags, config)
+        kind = task_class(flags.get("answers"), config, saved.code("model_class"), are_classes)
+        prefix = default_prefix(saved.flags, are_classes)
+        task = kind(_as_in_pretraining(rows, saved), own_metric, tokenizer, prefix, flags, config)
         counts.update(task.count_flaws())
         report_flaws(counts)
 
         # Plan and place
-        longest = max(sum(map(len, row.values())) for row in task.examples["validation"])
+        longest = max(map(task.size, task.examples["validation"]))
         plan = plan_training(flags, config, len(rows["train"]), longest, launch.world_size * max(launch.n_gpu, 1))
         folder, record = _place(flags, plan, saved, task, rows, tables, processes, cleanup)
 
@@ -139,15 +138,14 @@ def _run(
                 folder.work / f"{TRIAL_PREFIX}{digest(sorted(record.flags.items()), sorted(record.contents.items()))}"
             )
             cleanup.callback(logging.set_tqdm_hook, logging.set_tqdm_hook(_without_a_bar))
-            start = partial(new_model, saved, flags, config, task)
-            trials = Trials(stem, for_this_machine(plan), task, start, processes, callbacks)
+            trials = Trials(stem, for_this_machine(plan), task, partial(new_model, saved, task), processes, callbacks)
             try:
                 _train_and_publish(trials, first_rate(plan, config), folder, record, counts)
             except Exception as error:
                 if explained := explain_full_disk(error, folder.path, cache_folder(flags.get("cache_dir"))):
                     raise explained from error
                 raise
-        return _result(folder.path, saved, processes)
+        return _result(folder.path, saved, task)
 
 
 def _without_a_bar(make: Callable[..., Any], args: Any, options: dict[str, Any]) -> Any:
@@ -259,7 +257,7 @@ def _train_and_publish(
         model.save_pretrained(folder.staging)
         carry_code(model, folder.staging)
         task.tokenizer.save_pretrained(folder.staging)
-        write_card(folder.staging, folder.path.name, record, model, metrics)
+        write_card(folder.staging, folder.path.name, record, task, model, metrics)
         folder.stage_results("all", metrics)
         record.step = plan["max_steps"]
         folder.publish(record, "trained", is_whole=True)
@@ -268,7 +266,7 @@ def _train_and_publish(
     trials.processes.first(publish)
 
 
-def _result(path: Path, saved: SavedModel, processes: Processes) -> FinetuningRun:
+def _result(path: Path, saved: SavedModel, task: Task) -> FinetuningRun:
     metrics = json.loads((path / "all_results.json").read_bytes())
     for split in ("validation", "test"):
         if scores := metrics.get(f"{split}_scores"):
@@ -279,4 +277,5 @@ def _result(path: Path, saved: SavedModel, processes: Processes) -> FinetuningRu
     say(f"The model, its predictions and the results are in {path}")
     own = {name: saved.code(name) for name in ("model_class", "transform")}
     result = SavedModel(str(path), None, saved.flags, own)
-    return FinetuningRun(str(path), metrics, lambda: (result.builder.load(str(path)), result.tokenizer()), **own)
+    builder = replace(result.builder, classifies=task.classifies)
+    return FinetuningRun(str(path), metrics, lambda: (builder.load(str(path)), result.tokenizer()), **own)

@@ -4,19 +4,16 @@ from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from ..configuration_utils import PreTrainedConfig
-from ..generation import GenerationConfig
 from ..pretraining.console import warn
-from ..pretraining.families import family_of_config
+from ..pretraining.families import ENCODER, family_of_config
 from ..pretraining.model.build import ModelBuilder
 from ..pretraining.model.carried_code import code_of
 from ..pretraining.model.config import check_config
 from ..pretraining.model.saved import SavedModel
-from ..pretraining.model.token_ids import fit_generation, fit_to_tokenizer
+from ..pretraining.model.token_ids import fit_to_tokenizer
 from ..pretraining.settings.flags import Flags
-from .task import Task
+from .tasks.base import Task
 
 
 def _builder(saved: SavedModel, flags: Flags) -> ModelBuilder:
@@ -33,9 +30,12 @@ def load_config(saved: SavedModel, flags: Flags) -> PreTrainedConfig:
     return config
 
 
-def load_tokenizer(saved: SavedModel, flags: Flags) -> Any:
+def load_tokenizer(saved: SavedModel, flags: Flags, config: PreTrainedConfig) -> Any:
     tokenizer: Any = saved.tokenizer()
-    if tokenizer.pad_token_id is None or tokenizer.eos_token_id is None:
+    if tokenizer.pad_token_id is None and not config.is_encoder_decoder:
+        tokenizer.pad_token = tokenizer.eos_token
+    writes = family_of_config(config).architecture is not ENCODER
+    if tokenizer.pad_token_id is None or (writes and tokenizer.eos_token_id is None):
         raise ValueError(f"The tokenizer of {saved.source} lacks an `eos_token` or a `pad_token`. Save it with both.")
     tokenizer.padding_side = "right"
     source = saved.flags.get("src_lang")
@@ -55,24 +55,16 @@ def load_tokenizer(saved: SavedModel, flags: Flags) -> Any:
     return tokenizer
 
 
-def new_model(saved: SavedModel, flags: Flags, config: PreTrainedConfig, task: Task) -> Any:
+def new_model(saved: SavedModel, task: Task) -> Any:
     """It is loaded anew each time: in a copy, the hooks of a class of one's own would still belong to the original."""
-    builder = _builder(saved, flags)
-    if flags.get("untrained"):
-        model = builder.rebuild(deepcopy(config), saved.source)
+    builder, config = replace(_builder(saved, task.flags), classifies=task.classifies), deepcopy(task.config)
+    config.update(task.model_settings())
+    if task.flags.get("untrained"):
+        model = builder.rebuild(config, saved.source)
         if initialize := family_of_config(config).initialize:
             initialize(model)
     else:
-        model = builder.build(deepcopy(config), task.tokenizer)
+        model = builder.build(config, task.tokenizer)
     fit_to_tokenizer(model, task.tokenizer)
-    # Settings from another task, such as a least length or a ban on repeats, would keep it from writing the targets.
-    model.generation_config = GenerationConfig(
-        max_length=task.answer_limit + 1,
-        num_beams=flags.get("generation_num_beams", 1),
-        use_cache=True,
-        bos_token_id=task.tokenizer.bos_token_id,
-        pad_token_id=task.tokenizer.pad_token_id,
-        eos_token_id=task.tokenizer.eos_token_id,
-    )
-    fit_generation(model, torch.tensor([task.examples["train"][0]["labels"]]))
+    task.fit(model)
     return model

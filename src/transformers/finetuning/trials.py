@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..data.data_collator import DataCollatorForSeq2Seq, DataCollatorWithPadding
+from ..data.data_collator import DataCollatorWithPadding
 from ..pretraining.console import say
 from ..pretraining.distributed.group import Processes
 from ..pretraining.families import family_of_config
@@ -23,12 +23,11 @@ from ..trainer import DEFAULT_PROGRESS_CALLBACK
 from ..trainer_callback import PrinterCallback, TrainerCallback
 from ..trainer_non_finite import NonFiniteLossError
 from ..trainer_resume.checkpoints import find_whole_checkpoint
-from ..trainer_seq2seq import Seq2SeqTrainer
 from ..trainer_utils import set_seed
 from ..training_args_seq2seq import Seq2SeqTrainingArguments
 from ..utils.durable_files import sync, write_durably
 from .recipe import training_order
-from .task import Task
+from .tasks.base import Task
 
 
 @dataclass(frozen=True)
@@ -113,17 +112,17 @@ class Trials:
     def _trainer(self, model: Any, rate: float, seed: int) -> Any:
         own = {"output_dir": str(self._folder(rate, seed)), "learning_rate": rate, "seed": seed}
         # A `forward` of one's own need not name its arguments.
-        fixed = {"predict_with_generate": True, "remove_unused_columns": False, "label_names": ["labels"]}
-        own["train_sampling_strategy"] = "sequential"
+        fixed = {"remove_unused_columns": False, "label_names": ["labels"]}
+        own |= {"train_sampling_strategy": "sequential", "predict_with_generate": not self.task.classifies}
         examples = self.task.examples["train"]
-        lengths = [len(each["input_ids"]) + len(each["labels"]) for each in examples]
+        lengths = list(map(self.task.size, examples))
         order = training_order(lengths, self.plan["max_steps"], self.plan["total_batch_size"], seed)
         args = part_of(deepcopy(self.plan) | own | fixed, Seq2SeqTrainingArguments)
-        trainer = Seq2SeqTrainer(
+        trainer = self.task.trainer_class(
             model,
             args,
-            DataCollatorForSeq2Seq(self.task.tokenizer, model),
-            [examples[index] for index in order],  # type: ignore[arg-type]
+            self.task.collator(model),
+            [examples[index] for index in order],
             processing_class=self.task.tokenizer,
             callbacks=[non_finite_guard(args), *self.callbacks],
         )
@@ -157,5 +156,5 @@ class Trials:
         order = sorted(range(len(examples)), key=lambda index: -len(examples[index]["input_ids"]))
         output = trainer.predict([examples[index] for index in order])
         # Several processes fill their last batches up with repeats.
-        texts = dict(zip(order, self.task.decode(output.predictions[: len(order), 1:].tolist()), strict=True))
+        texts = dict(zip(order, self.task.answers(output.predictions)[: len(order)], strict=True))
         return [texts[index] for index in range(len(examples))], output.metrics.get("test_loss", math.nan)

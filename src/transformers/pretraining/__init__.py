@@ -1,1 +1,1 @@
-"""Pretraining an encoder-decoder in one call. `run` is the way in."""
+"""Pretraining a language model in one call. `run` is the way in."""

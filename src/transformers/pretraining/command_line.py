@@ -19,17 +19,18 @@ from .settings.flags_file import FILE_SUFFIXES, read_flags_file
 
 
 _DESCRIPTION = """\
-Pretrain an encoder-decoder such as T5 or BART. With no flags, this trains a tokenizer and a tiny model on Python's
-documentation, offline. After a kill, the same command does what is left. A first argument that ends in .json or
-.yaml is a file of flags."""
+Pretrain a model such as T5, BART, BERT, BigBird, GPT-2 or Llama. With no flags, this trains a tokenizer and a tiny T5
+on Python's documentation, offline. After a kill, the same command does what is left. A first argument that ends in
+.json or .yaml is a file of flags."""
 _SHORT_HELP: dict[str, list[tuple[str, str, str]]] = {
     "The model": [
         ("recipe", "small", "A tiny T5 under BART's noise: the best on tasks after minutes on a CPU."),
+        ("model_type", "TYPE", ""),
         ("config_name", "NAME", ""),
         ("config_overrides", "A=1,B=2", ""),
         ("model_name_or_path", "NAME", "Continue pretraining these weights or, with --do_eval alone, score them."),
         ("model_class", "MODULE:CLASS", "Build a model class of your own."),
-        ("tokenizer_name", "NAME", "By default the pretrained model's, or one that is trained on the corpus."),
+        ("tokenizer_name", "NAME", ""),
     ],
     "The text": [
         ("train_file", "PATH ...", "Files, globs or folders of text, JSON, CSV or Parquet. Each is a source."),
@@ -57,7 +58,11 @@ _SHORT_HELP: dict[str, list[tuple[str, str, str]]] = {
         ("seed", "N", "Decides the first weights, the order of the data and the noise."),
     ],
     "The run": [
-        ("output_dir", "FOLDER", "t5-mlm by default. If it is taken, the run goes beside it."),
+        (
+            "output_dir",
+            "FOLDER",
+            "By default t5-mlm, or a name such as bert-mlm. If it is taken, the run goes beside it.",
+        ),
         ("resume_from_checkpoint", "PATH", "Go on with a run, or from one of its checkpoints, under its own flags."),
         ("overwrite_output_dir", "", "Replace a finished run in --output_dir."),
         ("save_steps", "N", "Save a checkpoint this often: 500. --save_total_limit keeps only so many."),

@@ -4,15 +4,16 @@ import re
 
 from ..data.corpus.transforms import transform_documents
 from .console import warn
-from .families import family_of_config
+from .families import ENCODER, family_of_config, type_of
 from .folder.migrations import stored_sentinels
+from .model.positions import most_positions
 from .model.saved import SavedModel
 from .objectives.catalog import build_objective, check_objective
 from .settings.flags import Flags
 from .settings.user_code import code_flags
 
 
-_BLANK = re.compile(r"<extra_id_\d+>|<mask>")
+_BLANK = r"<extra_id_\d+>|<mask>"
 
 
 def fill(
@@ -25,8 +26,8 @@ def fill(
     objective: str | None = None,
 ) -> str:
     """
-    `text` with the model's guess, in brackets, in place of each `<extra_id_n>` or `<mask>`. A prefix language model
-    continues the text, and one that was trained as BART writes all of it again.
+    `text` with the model's guess, in brackets, in place of each `<extra_id_n>`, `<mask>` or mask token of its own. A
+    causal or a prefix language model continues the text, and one that was trained as BART writes all of it again.
 
     Args:
         run (`str`):
@@ -42,7 +43,6 @@ def fill(
         raise ValueError(f"--max_new_tokens must be at least 1, not {max_new_tokens}.")
     given = {"model_class": model_class, "transform": transform, "trust_remote_code": trust_remote_code}
     flags: Flags = {name: value for name, value in (given | {"objective": objective}).items() if value}
-    check_objective(flags)
     saved = SavedModel.open(run, flags)
     if (record := saved.record) and record.kind == "finetuning":
         raise ValueError(f"{run} is fine-tuned, so it fills no blanks. Its README.md shows how to use it.")
@@ -53,10 +53,16 @@ def fill(
         warn(f"The model was pretrained under the transform {name}. If this text needs it, pass --transform.")
 
     model, tokenizer = saved.builder.load(saved.source).eval(), saved.tokenizer()
+    check_objective({"objective": objective}, type_of(model.config))
     flags = {"objective": family_of_config(model.config).objective} | saved.flags
     own = saved.code("objective") if "objective" in code_flags(flags) else None
     task, text = build_objective(flags, own, tokenizer, stored_sentinels(flags, tokenizer)).task_for(text)
-    parts = _BLANK.split(text)
+    parts = re.split(f"{_BLANK}|{re.escape(tokenizer.mask_token or '<mask>')}", text)
     if change := saved.code("transform"):
         parts = [" ".join(transform_documents([part], change)) if part.strip() else "" for part in parts]
+    if family_of_config(model.config).architecture is ENCODER:
+        # The others are checked as they generate.
+        length = len(tokenizer.encode((tokenizer.mask_token or " ").join(parts), verbose=False))
+        if length > (most := most_positions(model.config)):
+            raise ValueError(f"The text has {length:,} tokens, and the model takes {most:,}. Shorten it.")
     return task.fill(model, parts, max_new_tokens)

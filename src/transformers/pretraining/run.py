@@ -37,7 +37,7 @@ def pretrain(
     **flags: Any,
 ) -> PretrainingRun:
     """
-    Pretrain an encoder-decoder, evaluate it, and save it with its tokenizer and a model card.
+    Pretrain a language model, evaluate it, and save it with its tokenizer and a model card.
 
     Called again with the same arguments, it does only what is left of that run. With no arguments it trains a tiny T5.
 

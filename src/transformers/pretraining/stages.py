@@ -16,13 +16,14 @@ from .console import say, warn
 from .data.lanes import LaneRows
 from .data.prepare import PreparedText
 from .distributed.signals import Preempted
-from .families import FAMILIES, plain_outline
+from .families import ENCODER_DECODER, FAMILIES, LIBRARY_TYPE_KEY, library_type, plain_outline
 from .folder.names import CARD_NAME, PLOT_NAME, RECORD_NAME, STATE_NAME
 from .job import Job
 from .model.build import ModelBuilder, left_ordinary, load_weights, require_same_class
 from .model.carried_code import code_of
 from .model.config import check_config, check_memory, refuse_layer_drop
-from .model.operations import Operations
+from .model.operations import operations_of
+from .model.short_head import fits_short_head, use_short_head
 from .model.token_ids import fit_generation, fit_to_tokenizer
 from .model.trial import try_out
 from .objectives.base import make_batch
@@ -65,11 +66,14 @@ def _saved_model(job: Job, flags: ModelArguments) -> str | None:
 
 def load_config(job: Job, settings: Settings) -> PreTrainedConfig:
     """The model's config, with all the checks that can be made before the corpus is read."""
+    builder, saved = ModelBuilder(settings.model, job.code("model_class")), _saved_model(job, settings.model)
     if job.inputs.model is not None:
         config = job.inputs.model.config
     else:
-        builder, saved = ModelBuilder(settings.model, job.code("model_class")), _saved_model(job, settings.model)
         config = builder.saved_config(saved) if saved else builder.config(settings.model_type)
+    if settings.family.architecture is not ENCODER_DECODER and not library_type(type(config), ""):
+        setattr(config, LIBRARY_TYPE_KEY, settings.model_type)
+    if job.inputs.model is None:
         check_config(config)
         if builder.own_class:
             # Preparing the text may take hours, in which its file may be edited.
@@ -92,7 +96,8 @@ def prepare_model(job: Job, settings: Settings, config: PreTrainedConfig, text: 
             model = builder.rebuild(config, saved) if saved else builder.build(config, text.tokenizer)
         fit_to_tokenizer(model, text.tokenizer)
         example = make_batch(text.objective, [text.rows.validation[0]], np.random.default_rng(0))
-        if settings.model_type not in FAMILIES:
+        is_own_stack = settings.family.architecture is not ENCODER_DECODER and not fits_short_head(model)
+        if settings.model_type not in FAMILIES or is_own_stack:
             try_out(model, example)
         fit_generation(model, example["labels"])
         has_own_loss = settings.family.training_inputs or not hasattr(model, "prepare_decoder_input_ids_from_labels")
@@ -113,6 +118,7 @@ def workload_of(job: Job, settings: Settings, text: PreparedText, model: Any) ->
     shape = settings.step_rows, length, text.objective.lengths(length)[1]
     # A variant gets the optimizer that its baseline would.
     counted = model if has_t5_blocks(model) or not settings.family.has_uneven_scales else plain_outline(model.config)
+    operations = operations_of(counted, settings.model_type, settings.objective.mlm_probability)
     return Workload(
         model=model,
         is_new=not job.start.saved,
@@ -121,7 +127,7 @@ def workload_of(job: Job, settings: Settings, text: PreparedText, model: Any) ->
         rows=rows,
         has_lanes=isinstance(rows, LaneRows),
         steps=max(settings.rows_to_train(rows) / settings.step_rows, 1),
-        step_operations=Operations.of(counted).of_batch(*shape) if has_t5_blocks(counted) else 0,
+        step_operations=operations.of_batch(*shape) if operations else 0,
         is_on_cpu=args.device.type == "cpu",
         is_bf16=args.bf16,
     )
@@ -137,6 +143,9 @@ def open_trainer(
             say(f"These tensors, which a plain model lacks, keep their class's values: {', '.join(own)}")
     trainer = PretrainingTrainer(job, plan, text, model, callbacks or [])
     with left_ordinary(model), trainer.signals:
+        if plan.run.fast_training and fits_short_head(model):
+            # Also for a run that only evaluates.
+            use_short_head(model)
         try:
             yield trainer
         except Preempted:

@@ -30,7 +30,7 @@ def is_byte_tokenizer(tokenizer: PreTrainedTokenizerBase) -> bool:
 
 class DocumentEncoder:
     """
-    Turns documents into one array of ids, with EOS after each.
+    Turns documents into one array of ids, with EOS after each, or SEP for a tokenizer such as BERT's that has no EOS.
 
     Sentinels, and tokens that have a role such as EOS, are tokenized as ordinary characters where the text spells them
     out. Tokens that the user has added keep their ids, and so does `<unk>`, which corpora such as WikiText use to mean
@@ -38,9 +38,9 @@ class DocumentEncoder:
     """
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
-        if tokenizer.eos_token_id is None:
+        self.eos_id = tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
+        if self.eos_id is None:
             raise ValueError("The tokenizer has no `eos_token`, which is needed to separate documents. Set one.")
-        self.eos_id = tokenizer.eos_token_id
         self.unk_id = tokenizer.unk_token_id
         vocab = tokenizer.get_vocab()
         roles = {

@@ -19,15 +19,15 @@ def _unchanged(output: Any) -> Any:
     return output
 
 
-def pad_examples(examples: list[Example], pad_token_id: int) -> dict[str, torch.Tensor]:
+def pad_examples(examples: list[Example], pad_token_id: int | None) -> dict[str, torch.Tensor]:
     """One batch of `examples`, each of which is a batch of one."""
     is_ragged = len({each["input_ids"].shape for each in examples}) > 1
     if is_ragged or any("attention_mask" in each for each in examples):
         examples = [{"attention_mask": np.ones_like(each["input_ids"]), **each} for each in examples]
-    batch = {}
+    batch, fills = {}, {"input_ids": pad_token_id or 0, "labels": -100}
     for name in examples[0]:
         rows = [each[name][0] for each in examples]
-        padded = np.full((len(rows), max(map(len, rows))), {"input_ids": pad_token_id, "labels": -100}.get(name, 0))
+        padded = np.full((len(rows), max(map(len, rows))), fills.get(name, 0))
         for target, row in zip(padded, rows):
             target[: len(row)] = row
         batch[name] = torch.from_numpy(padded).long()

@@ -19,7 +19,7 @@ from ..console import say, warn
 from ..folder.migrations import stored_sentinels
 from ..folder.names import WORK_NAME
 from ..job import Job
-from ..model.config import check_positions
+from ..model.positions import check_positions
 from ..model.token_ids import vocabulary_size
 from ..objectives.base import Objective
 from ..objectives.catalog import build_objective

@@ -4,22 +4,57 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from ...data.byte_level_tokenizer_training import TokenLayout, train_byte_level_tokenizer
 from ...data.corpus.mixing import sample_corpus
 from ...data.corpus.sampling import sample_documents
-from ...data.t5_tokenizer_training import CHARACTERS_PER_ID, MAX_CHARACTERS
+from ...data.t5_tokenizer_training import CHARACTERS_PER_ID, MAX_CHARACTERS, train_t5_tokenizer
 from ...data.tokenizer_fit import measure_tokenizer_fit
-from ...models.auto.tokenization_auto import AutoTokenizer
+from ...models.auto.tokenization_auto import (
+    MODELS_WITH_INCORRECT_HUB_TOKENIZER_CLASS,
+    TOKENIZER_MAPPING_NAMES,
+    AutoTokenizer,
+    tokenizer_class_from_name,
+)
 from ...models.t5.tokenization_t5 import T5Tokenizer
 from ...tokenization_utils_base import PreTrainedTokenizerBase
 from ..console import say, warn
+from ..families import DECODER, ENCODER, ENCODER_DECODER
 from ..job import Job
 from ..objectives.catalog import OBJECTIVES, kind_of, prefix_tokens, with_needed_tokens
 from ..settings.digests import digest
 from ..settings.plan import Settings
 from .run_corpus import RunCorpus
+from .tokenizer_file import tokenizer_from_file
 
 
 _FIT_CHARACTERS = 100_000
+_T5_TOKENS = TokenLayout({"pad": "<pad>", "eos": "</s>"}, "$A {eos}", "$A {eos} $B {eos}")
+# The special tokens that each kind of model needs: one of each tuple.
+_NEEDED = {ENCODER_DECODER: [("eos",), ("pad",)], ENCODER: [("sep", "eos"), ("pad",)], DECODER: [("eos",)]}
+
+
+def _layout(settings: Settings) -> TokenLayout | None:
+    return settings.family.tokens or kind_of(settings.objective.objective).tokens
+
+
+def _forced_class(model_type: str) -> Any:
+    """The class that `AutoTokenizer` takes beside a model such as Qwen2, whichever was saved. It has its own rules."""
+    name = TOKENIZER_MAPPING_NAMES[model_type] if model_type in MODELS_WITH_INCORRECT_HUB_TOKENIZER_CLASS else None
+    return None if name in (None, "TokenizersBackend") else tokenizer_class_from_name(name)
+
+
+def _check_fit_for_model(tokenizer: PreTrainedTokenizerBase, settings: Settings) -> None:
+    if (forced := _forced_class(settings.model_type)) and type(tokenizer) is not forced:
+        raise ValueError(
+            f"Beside a {settings.model_type} model, any saved tokenizer is loaded as a {forced.__name__}, so this one "
+            "would not come back as it is. Use one of that class, or name none, so that one is trained."
+        )
+    for roles in _NEEDED[settings.family.architecture]:
+        if all(getattr(tokenizer, f"{role}_token_id") is None for role in roles):
+            raise ValueError(
+                f"This model needs a tokenizer whose `{roles[0]}_token` is set. Set it, or name no tokenizer, so that "
+                "one is trained."
+            )
 
 
 def _set_language(tokenizer: Any, settings: Settings, is_new: bool) -> None:
@@ -49,6 +84,11 @@ def given_tokenizer(job: Job, settings: Settings) -> PreTrainedTokenizerBase | N
     flags, inputs, saved, tokenizer = settings.model, job.inputs, job.start.saved, job.inputs.tokenizer
 
     def load(source: str) -> PreTrainedTokenizerBase:
+        if (path := Path(source).expanduser()).is_file():
+            loaded, added = tokenizer_from_file(path, _layout(settings) or _T5_TOKENS)
+            if added:
+                say(f"{source} lacks {' '.join(added)}, which the tokenizer gets after its own pieces.")
+            return loaded
         return AutoTokenizer.from_pretrained(source, trust_remote_code=flags.trust_remote_code, **flags.hub)
 
     kept = load(saved) if saved and Path(saved, "tokenizer_config.json").is_file() else None
@@ -59,11 +99,7 @@ def given_tokenizer(job: Job, settings: Settings) -> PreTrainedTokenizerBase | N
         source = flags.tokenizer_name or flags.model_name_or_path or own
         tokenizer = kept or (load(source) if source else None)
     if tokenizer is not None and tokenizer is not kept:
-        if tokenizer.pad_token_id is None or tokenizer.eos_token_id is None:
-            raise ValueError(
-                "Pretraining needs a tokenizer with an `eos_token` and a `pad_token`. Set both, or name none, so that "
-                "one is trained."
-            )
+        _check_fit_for_model(tokenizer, settings)
         before, tokenizer = tokenizer, with_needed_tokens(asdict(settings.objective), tokenizer)
         if kept is not None and tokenizer.get_vocab() != kept.get_vocab():
             raise ValueError(f"`tokenizer` is not the one in {saved}, whose embeddings belong to that one.")
@@ -88,7 +124,8 @@ def train_tokenizer(run: RunCorpus, vocab_size: int) -> PreTrainedTokenizerBase:
     flags, objective = run.settings.model, run.settings.objective
     own = flags.special_tokens or []
     tokens = own + [each for each in prefix_tokens(asdict(objective)) if each not in own]
-    options = {"lossless": flags.lossless_tokenizer, "special_tokens": tokens or ()}
+    options: dict[str, Any] = {"lossless": flags.lossless_tokenizer, "special_tokens": tokens or ()}
+    options |= {"layout": layout} if (layout := _layout(run.settings)) else {}
 
     def write(folder: Path) -> None:
         corpus = run.splits
@@ -98,10 +135,12 @@ def train_tokenizer(run: RunCorpus, vocab_size: int) -> PreTrainedTokenizerBase:
             if corpus.args.is_mixture
             else run.sample(corpus.train, MAX_CHARACTERS)
         )
-        kind_of(objective.objective).train_tokenizer(texts, vocab_size, **options).save_pretrained(folder)
+        train: Any = train_byte_level_tokenizer if layout else train_t5_tokenizer
+        train(texts, vocab_size, **options).save_pretrained(folder)
 
     name = f"tokenizer-{digest(run.key, vocab_size, options)}"
-    return AutoTokenizer.from_pretrained(run.job.folder.prepared(name, write))
+    loader = _forced_class(run.settings.model_type) or AutoTokenizer
+    return loader.from_pretrained(run.job.folder.prepared(name, write))
 
 
 def report_fit(run: RunCorpus, tokenizer: PreTrainedTokenizerBase, model_vocab_size: int | None) -> None:

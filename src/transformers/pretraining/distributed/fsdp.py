@@ -68,5 +68,6 @@ def save_description(trainer: Any, folder: str) -> None:
         own_class(trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)).__name__
     ]
     config.save_pretrained(folder)
-    trainer.model.generation_config.save_pretrained(folder)
+    if trainer.model.can_generate():
+        trainer.model.generation_config.save_pretrained(folder)
     trainer.processing_class.save_pretrained(folder)

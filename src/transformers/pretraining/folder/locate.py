@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ...trainer_resume.checkpoints import check_checkpoint, find_whole_checkpoint
 from ..console import say, warn
-from ..settings.defaults import DEFAULT_OUTPUT_DIR, with_defaults
+from ..settings.defaults import with_defaults
 from ..settings.flags import Flags, hardware_flags, without
 from ..settings.inputs import Inputs
 from .amend import Amendment
@@ -19,7 +19,7 @@ from .names import (
 )
 from .record import RunRecord
 from .run_folder import RunFolder, find_damaged_result, saves_in
-from .start import Start, saved_step, start_anew
+from .start import Start, default_folder, saved_step, start_anew
 
 
 _OVERWRITE = " To write there anyway, pass --overwrite_output_dir."
@@ -58,8 +58,8 @@ class Locator:
         self.inputs, self.flags = inputs, inputs.flags
         self._folders: dict[Path, RunFolder] = {}
         self.resumed = self._resume_point()
-        default = self.resumed.folder.path if self.resumed and self.resumed.folder else DEFAULT_OUTPUT_DIR
-        self.wanted = _absolute(self.flags.get("output_dir", str(default)))
+        is_in_place = self.resumed and self.resumed.folder and "output_dir" not in self.flags
+        self.wanted = self.resumed.folder.path if is_in_place else self._named_folder()  # type: ignore[union-attr]
         self.overwrites = bool(self.flags.get("overwrite_output_dir"))
         self.resumes_in_place = bool(self.resumed and self.resumed.folder is self.folder(self.wanted))
 
@@ -70,10 +70,13 @@ class Locator:
         for path in self._folders.keys() - {but}:
             self._folders[path].release()
 
+    def _named_folder(self) -> Path:
+        return _absolute(self.flags["output_dir"] if "output_dir" in self.flags else default_folder(self.inputs))
+
     def _resume_point(self) -> _ResumePoint | None:
         if not (named := self.flags.get("resume_from_checkpoint")):
             return None
-        path = _absolute(self.flags.get("output_dir", DEFAULT_OUTPUT_DIR) if named == "true" else named)
+        path = self._named_folder() if named == "true" else _absolute(named)
         if checkpoint_step(path.name) is not None:
             return _ResumePoint(self.folder(path.parent), path)
         record, has_state = self.folder(path).found, (path / STATE_NAME).is_file() and not checkpoints_in(path)

@@ -18,20 +18,14 @@ EARLIER_NAME = "_earlier"
 # In `_run`, the folder of one of a fine-tuning run's trainings.
 TRIAL_PREFIX = "trial-"
 PREDICTION_NAMES = {split: f"{split}_predictions.jsonl" for split in ("validation", "test")}
-# For a class of the user's own: how its modules' names begin, and the config's key for the type that it derives from.
+# How the names of the modules begin that are saved with a class of the user's own.
 CODE_NAME = "carried"
-LIBRARY_TYPE_KEY = "library_model_type"
 
 _CHECKPOINT = re.compile(r"(?:_replaced-)?checkpoint-(\d+)")
 _MODEL_FILE = re.compile(
     r"(generation_)?config\.json|(model|pytorch_model).*\.(safetensors|bin)(\.index\.json)?|training_args\.bin"
     rf"|tokenizer(_config)?\.json|added_tokens\.json|{CODE_NAME}(_\w+)?\.py"
 )
-
-
-def saved_type(config: dict) -> str:
-    """The model type that the content of a `config.json` is of, or derives from."""
-    return config.get(LIBRARY_TYPE_KEY) or config.get("model_type", "")
 
 
 def checkpoint_step(name: str) -> int | None:

@@ -3,6 +3,7 @@
 import glob
 import json
 import os
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -10,15 +11,15 @@ from ...configuration_utils import PreTrainedConfig
 from ...models.auto.configuration_auto import CONFIG_MAPPING
 from ...utils import CONFIG_NAME
 from ..console import say, warn
-from ..families import family_of, library_type
+from ..families import ENCODER_DECODER, LIBRARY_TYPE_KEY, family_of, library_type, saved_type
 from ..objectives.catalog import OBJECTIVES, kind_of, noise_defaults
 from ..settings.arguments import ModelArguments, check_ranges
-from ..settings.defaults import with_defaults
+from ..settings.defaults import DEFAULT_OUTPUT_DIR, with_defaults
 from ..settings.flags import Flags, declared_defaults, part_of, spell, without
 from ..settings.inputs import Inputs
 from .input_digests import InputDigests
 from .migrations import kept_for_a_score, unrecorded_flags
-from .names import STATE_NAME, relative_path, saved_type
+from .names import STATE_NAME, relative_path
 from .record import RunRecord, Stage
 from .run_folder import require_sound_weights
 
@@ -143,19 +144,33 @@ def _inherited(flags: Flags, inputs: Inputs, origin: EarlierRun) -> Flags:
     return {name: value for name, value in record.plan.items() if name in names - flags.keys()}
 
 
-def _model_type(inputs: Inputs, checkpoint: str | None) -> str:
+def model_type_of(inputs: Inputs, checkpoint: str | None = None) -> str:
     """The library's type that the model is of or derives from. No code of the model's folder is run to find that out."""
+    objective = kind_of(inputs.flags.get("objective"))
+    # Only the objective tells what kind of model a config of the user's own is for.
+    assumed = "t5" if objective.architecture is ENCODER_DECODER else objective.model_type
     if inputs.model is not None:
-        return library_type(type(inputs.model.config))
-    if own_class := inputs.code("model_class", inputs.flags):
-        return library_type(getattr(own_class, "config_class", None))
+        return library_type(type(inputs.model.config), getattr(inputs.model.config, LIBRARY_TYPE_KEY, assumed))
     args = part_of(inputs.flags, ModelArguments)
     has_config = checkpoint and not args.model_type and Path(checkpoint, CONFIG_NAME).is_file()
+    own_class = inputs.code("model_class", inputs.flags)
+    if own_class and (name := library_type(getattr(own_class, "config_class", None), "")):
+        return name
     if source := args.config_name or args.model_name_or_path or (checkpoint if has_config else None):
-        name = saved_type(PreTrainedConfig.get_config_dict(source, **args.hub)[0])
+        saved = PreTrainedConfig.get_config_dict(source, **args.hub)[0]
+        name = saved.get(LIBRARY_TYPE_KEY, "") if own_class else saved_type(saved)
     else:
-        name = args.model_type or kind_of(inputs.flags.get("objective")).model_type
-    return library_type(CONFIG_MAPPING[name]) if name in CONFIG_MAPPING else library_type(None)
+        name = "" if own_class else args.model_type or objective.model_type
+    return library_type(CONFIG_MAPPING[name], assumed) if name in CONFIG_MAPPING else assumed
+
+
+def default_folder(inputs: Inputs) -> str:
+    """Where a run goes without `--output_dir`. If its model cannot be read, a later step says why."""
+    with suppress(OSError, ValueError):
+        family = family_of(model_type := model_type_of(inputs))
+        if family.architecture is not ENCODER_DECODER:
+            return f"{model_type}-{family.objective}"
+    return DEFAULT_OUTPUT_DIR
 
 
 def start_anew(inputs: Inputs, folder: Path, checkpoint: str | None = None) -> Start:
@@ -164,11 +179,13 @@ def start_anew(inputs: Inputs, folder: Path, checkpoint: str | None = None) -> S
     flags = unrecorded | inputs.run_flags
     origin = first_origin(flags, inputs)
     inherited = _inherited(flags, inputs, origin) if origin else {}
-    model_type = _model_type(inputs, checkpoint)
+    model_type = model_type_of(inputs, checkpoint)
     plan = with_defaults(inherited | flags | ({"do_train": True} if checkpoint else {}), inputs.objects, model_type)
     plan |= kept_for_a_score(origin.record.plan) if origin and not plan["do_train"] else without(kept, flags)
     check_ranges(plan)
-    usual = declared_defaults() | noise_defaults(plan["objective"]) | {"objective": family_of(model_type).objective}
+    family = family_of(model_type)
+    usual = declared_defaults() | noise_defaults(plan["objective"])
+    usual |= {"objective": family.objective, "max_seq_length": family.length}
     if own := {name: value for name, value in inherited.items() if value != usual[name]}:
         say(f"As when the model was pretrained: {spell(own)}")
     record = RunRecord(flags, plan, command=inputs.command, objects=inputs.objects, history=[(0, flags)])

@@ -16,16 +16,26 @@ from ...configuration_utils import PreTrainedConfig
 from ...generation import GenerationConfig
 from ...modeling_utils import PreTrainedModel
 from ...models.auto.configuration_auto import CONFIG_MAPPING, AutoConfig
+from ...models.auto.modeling_auto import AutoModelForSequenceClassification
 from ...tokenization_utils_base import PreTrainedTokenizerBase
 from ...trainer_weights.fsdp_layouts import SHARDED_MODEL_NAME, load_by_name
 from ...utils import GENERATION_CONFIG_NAME
 from ..console import say, warn
-from ..families import FAMILIES, built_anew, family_of, family_of_config, plain_outline
-from ..folder.names import LIBRARY_TYPE_KEY, saved_type
+from ..families import (
+    FAMILIES,
+    LIBRARY_TYPE_KEY,
+    OTHERS,
+    built_anew,
+    family_of,
+    family_of_config,
+    plain_outline,
+    saved_type,
+)
 from ..folder.record import RunRecord
 from ..settings.arguments import ModelArguments
 from ..settings.flags import LIVE_OVERRIDES, parse_overrides
 from .config import all_configs, override
+from .short_head import ATTRIBUTES as SHORT_HEAD_ATTRIBUTES
 from .token_ids import configure_for
 
 
@@ -40,10 +50,11 @@ def _is_librarys(class_name: str) -> bool:
 
 def _require_trainable(model_type: str, config: PreTrainedConfig | None, what: str) -> None:
     kind = family_of(model_type).architecture
-    if model_type not in kind.types or (config is not None and config.is_encoder_decoder != kind.is_encoder_decoder):
+    if model_type not in kind.types or (config is not None and not kind.fits(config)):
+        classes = " or ".join(each.architecture.auto_class.__name__ for each in OTHERS)
         raise ValueError(
-            f"{what} is not {kind.name}. Choose one of {', '.join(FAMILIES)}, or another type of "
-            f"{kind.auto_class.__name__}."
+            f"{what} is not {kind.name if model_type in kind.types else 'a language model'}. Choose one of "
+            f"{', '.join(FAMILIES)}, or another type of {classes}."
         )
 
 
@@ -53,10 +64,12 @@ class ModelBuilder:
     Attributes:
         args (`ModelArguments`): The flags.
         own_class (`type`, *optional*): The class to build, if the user names one.
+        classifies (`bool`): Whether the library's class to build is the one that classifies a text.
     """
 
     args: ModelArguments
     own_class: Any = None
+    classifies: bool = False
 
     def __post_init__(self) -> None:
         own = self.own_class
@@ -72,7 +85,7 @@ class ModelBuilder:
     def _refuse_unknown_class(self, source: str, follows_auto_map: bool = True) -> dict[str, Any]:
         """The Auto classes may build a plain T5 in place of a subclass. Returns the content of the saved config."""
         saved, _ = PreTrainedConfig.get_config_dict(source, **self.args.hub)
-        auto_class = family_of(saved_type(saved)).architecture.auto_class
+        auto_class = (kind := family_of(saved_type(saved)).architecture).auto_class
         added = auto_class._model_mapping._extra_content.values()
         registered = [each.__name__ for each in added if not each.is_remote_code()]
         remote = saved.get("auto_map", {}).get(auto_class.__name__)
@@ -91,9 +104,10 @@ class ModelBuilder:
         if record and record.trains and (named := record.flags.get("model_class")):
             names += [] if named.startswith("transformers:") else [named.rpartition(":")[2]]
         if unknown := [name for name in names if name not in registered]:
+            plain = kind.types.get(saved_type(saved), "T5ForConditionalGeneration")
             raise ValueError(
                 f"{source} holds a {unknown[0]} that is not the library's. Name it with --model_class "
-                f"module:{unknown[0]}, or pass --model_class transformers:T5ForConditionalGeneration for a plain T5."
+                f"module:{unknown[0]}, or pass --model_class transformers:{plain} for a plain one."
             )
         return saved
 
@@ -120,7 +134,7 @@ class ModelBuilder:
                 self._refuse_unknown_class(args.model_name_or_path, follows_auto_map=hasattr(config, "auto_map"))
         elif args.model_type:
             _require_trainable(args.model_type, None, f"--model_type {args.model_type}")
-            config = config_class()
+            config = config_class(**family_of(args.model_type).defaults)
             if not self.own_class:
                 _require_trainable(args.model_type, config, f"--model_type {args.model_type}")
         elif tiny := family_of(model_type).tiny:
@@ -140,7 +154,8 @@ class ModelBuilder:
         )
 
     def _loader(self, config: PreTrainedConfig) -> Any:
-        return self.own_class or family_of_config(config).architecture.auto_class
+        pretraining = family_of_config(config).architecture.auto_class
+        return self.own_class or (AutoModelForSequenceClassification if self.classifies else pretraining)
 
     def _from_config(self, config: PreTrainedConfig) -> Any:
         if self.own_class:
@@ -152,8 +167,10 @@ class ModelBuilder:
         if source := self.args.model_name_or_path:
             if Path(source, SHARDED_MODEL_NAME).is_dir():
                 return self._from_shards(config, source)
+            # A classifier may come from another task, with other classes.
+            options = {"ignore_mismatched_sizes": self.classifies, **self.args.hub, **self._trust}
             model, loading = self._loader(config).from_pretrained(
-                source, config=config, dtype=torch.float32, output_loading_info=True, **self.args.hub, **self._trust
+                source, config=config, dtype=torch.float32, output_loading_info=True, **options
             )
             start_added_weights(model, loading["missing_keys"])
             return _with_decoder_cache(model)
@@ -222,7 +239,7 @@ def left_ordinary(model: Any) -> Iterator[None]:
     Afterwards `model` returns its logits again, and computes in its own precision. Another Trainer will also prepare
     it anew: accelerate would not wrap it for several processes a second time.
     """
-    changed = ("fast_training", "returns_mean_loss", "forward")
+    changed = ("fast_training", *SHORT_HEAD_ATTRIBUTES)
     own = {name: vars(model)[name] for name in changed if name in vars(model)}
     try:
         yield

@@ -21,9 +21,9 @@ from ...dynamic_module_utils import get_relative_imports
 from ...models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 from ...utils import CONFIG_NAME
 from ..distributed.fsdp import own_class
-from ..families import built_anew, family_of_config, library_type
+from ..families import LIBRARY_TYPE_KEY, built_anew, family_of_config, is_classifier, type_of
 from ..folder.code_digest import is_foreign_module
-from ..folder.names import CODE_NAME, LIBRARY_TYPE_KEY
+from ..folder.names import CODE_NAME
 
 
 # The Auto classes mark the config class that they load, so it cannot be the library's, nor have its name.
@@ -152,13 +152,14 @@ def carry_code(model: Any, folder: str | os.PathLike, code: Code | None = None) 
     # These may have come with the config, from a model of another class.
     config = {key: value for key, value in saved.items() if key not in ("auto_map", LIBRARY_TYPE_KEY)}
     if code:
-        config[LIBRARY_TYPE_KEY] = library_type(type(model.config))
+        config[LIBRARY_TYPE_KEY] = type_of(model.config)
         if config.get("model_type") in CONFIG_MAPPING_NAMES:
             config[LIBRARY_TYPE_KEY] = config.pop("model_type")
     if code and code.files:
         for name, content in code.files.items():
             Path(folder, name).write_bytes(content)
         auto_class = family_of_config(model.config).architecture.auto_class.__name__
+        auto_class = "AutoModelForSequenceClassification" if is_classifier(type(model)) else auto_class
         classes = {"AutoConfig": "CarriedConfig", auto_class: own_class(model).__name__}
         config["auto_map"] = {auto: f"{CODE_NAME}.{name}" for auto, name in classes.items()}
     path.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n", encoding="utf-8")

@@ -1,6 +1,5 @@
 """Changes a config as `--config_overrides` says, and refuses one that cannot be trained."""
 
-import math
 from typing import Any
 
 import psutil
@@ -26,6 +25,7 @@ _RANGES: dict[str, tuple[float, float]] = {
     **dict.fromkeys(("dropout_rate", "dropout"), (0, 0.99)),
     "relative_attention_num_buckets": (4, MILLION),
     **dict.fromkeys(("d_model", "d_ff", "d_kv", "hidden_size", "encoder_ffn_dim", "decoder_ffn_dim"), (1, MILLION)),
+    **dict.fromkeys(("intermediate_size", "block_size"), (1, MILLION)),
     **dict.fromkeys(("num_layers", "num_decoder_layers", "num_heads", "num_experts"), (1, 4096)),
     **dict.fromkeys(("encoder_layers", "decoder_layers", "num_hidden_layers"), (1, 4096)),
     **dict.fromkeys(("encoder_attention_heads", "decoder_attention_heads", "num_attention_heads"), (1, 4096)),
@@ -52,7 +52,10 @@ def _overridden(config: PreTrainedConfig, overrides: dict[str, str]) -> dict[str
         parts[label] = _overridden(part, its | {name.partition(".")[2]: value for name, value in named.items()})
     for name, value in own.items():
         try:
-            config.update_from_string(f"{name}={value}")
+            if getattr(config, name, "") is None and value.isdecimal():
+                setattr(config, name, int(value))
+            else:
+                config.update_from_string(f"{name}={value}")
         except (TypeError, ValueError) as error:
             raise ValueError(f"--config_overrides cannot set {name} to {value}: {error}") from None
     stale = {name for origin in own for name in _DERIVED.get(origin, ())} - own.keys()
@@ -61,13 +64,27 @@ def _overridden(config: PreTrainedConfig, overrides: dict[str, str]) -> dict[str
     return {name: value for name, value in config.to_dict().items() if name not in stale} | unset | parts
 
 
+def _usual_head_sizes(config: PreTrainedConfig) -> dict[str, int]:
+    """What Llama and its kin work out, unless they are told otherwise."""
+    width, heads = (getattr(config, name, None) for name in ("hidden_size", "num_attention_heads"))
+    is_known = isinstance(width, int) and isinstance(heads, int)
+    return {"head_dim": width // max(heads, 1), "num_key_value_heads": heads} if is_known else {}  # type: ignore[operator, type-var, dict-item]
+
+
 def override(config: PreTrainedConfig, overrides: dict[str, str]) -> PreTrainedConfig:
     """
     `config` with the `overrides`, and with all that derives from them. A name holds for each part that has it, and
     one such as `decoder.num_hidden_layers` for that part alone.
     """
     try:
-        return config.from_dict(_overridden(config, overrides)) if overrides else config
+        usual = {} if config.is_encoder_decoder else _usual_head_sizes(config)
+        derived = [
+            name for name, size in usual.items() if getattr(config, name, None) == size and name not in overrides
+        ]
+        if not overrides:
+            return config
+        values = _overridden(config, overrides)
+        return config.from_dict(values | {name: _usual_head_sizes(config)[name] for name in derived if name in values})
     except StrictDataclassError as error:
         raise ValueError(f"--config_overrides makes a config that is not valid. {error}") from None
 
@@ -86,27 +103,6 @@ def check_memory(parameters: int) -> None:
             f"The model's weights alone take {4 * parameters / 2**30:,.0f} GiB, and this machine has "
             f"{memory / 2**30:,.0f} GiB of memory. Choose a smaller config, or check --config_overrides."
         )
-
-
-def most_positions(config: PreTrainedConfig, side: str) -> float:
-    """The tokens that the `"encoder"` or the `"decoder"` can take."""
-    names = ("max_position_embeddings", f"max_{side}_position_embeddings")
-    most = min(getattr(part, name, None) or math.inf for part in all_configs(config) for name in names)
-    # ProphetNet counts from after its padding id, and its decoder looks one position ahead.
-    is_offset = side == "decoder" and config.model_type == "prophetnet"
-    return most - (config.pad_token_id or 0) - 2 if is_offset else most
-
-
-def check_positions(config: PreTrainedConfig, longest: int) -> None:
-    """A position beyond a learned table would fail as an index error, on a GPU with no message."""
-    names = ("max_position_embeddings", "max_encoder_position_embeddings", "max_decoder_position_embeddings")
-    for part in all_configs(config):
-        for name in names:
-            if (most := getattr(part, name, None)) and longest > most:
-                raise ValueError(
-                    f"The examples have up to {longest:,} tokens, and the model's {name} is {most:,}. Lower "
-                    "--max_seq_length or, for a new model, raise that in --config_overrides."
-                )
 
 
 def refuse_layer_drop(config: Any) -> None:

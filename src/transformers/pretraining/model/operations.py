@@ -6,6 +6,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from ...data.block_padding import BlockLayout, layout_of_config
+from ...pytorch_utils import Conv1D
+from ..families import family_of, type_of
+from ..tuned_init.t5 import has_t5_blocks
+
 
 # Their attention is over all pairs of tokens, and each token passes through all weights of its stack.
 COUNTED_TYPES = ("t5", "mt5", "umt5")
@@ -61,6 +66,41 @@ class Operations:
         """A multiplication comes with an addition, and the backward pass has two products for each of the forward's."""
         attention = self.per_encoder_pair * inputs**2 + self.per_decoder_pair * labels * (labels + inputs)
         return round(6 * rows * (self.per_input * inputs + self.per_label * labels + attention))
+
+
+@dataclass(frozen=True)
+class StackOperations:
+    """The same for a masked or a causal model: for each token, with its share of the head, and for each pair."""
+
+    per_token: float
+    per_pair: int
+    blocks: BlockLayout | None
+
+    @classmethod
+    def of(cls, model: Any, head_share: float) -> "StackOperations":
+        """`head_share` of the tokens have a label."""
+        config, body, per_token = model.config, set(model.base_model.modules()), 0.0
+        for name, layer in model.named_modules():
+            if isinstance(layer, nn.Linear | Conv1D) and "pooler" not in name:
+                per_token += layer.weight.numel() * (1 if layer in body else head_share)
+        width = config.num_attention_heads * size if (size := getattr(config, "head_dim", 0)) else config.hidden_size
+        blocks = layout_of_config(config) if type_of(config) == "big_bird" else None
+        return cls(per_token, 2 * width * config.num_hidden_layers, blocks)
+
+    def of_batch(self, rows: int, inputs: int, labels: int) -> int:
+        pairs = inputs**2
+        if self.blocks and inputs >= self.blocks.least_sparse_length:
+            # The outer two blocks see all. The others see those, a window of three, and their random ones.
+            size, seen = self.blocks.block_size, 5 + self.blocks.num_random_blocks
+            pairs = 2 * size * inputs + size**2 * ((inputs // size - 2) * seen - 2)
+        return round(6 * rows * (self.per_token * inputs + self.per_pair * pairs))
+
+
+def operations_of(model: Any, model_type: str, masked_share: float | None) -> Operations | StackOperations | None:
+    """The count for `model`, if its layers are known. `masked_share` is the run's `--mlm_probability`."""
+    if family_of(model_type).head and type(model.base_model).__module__.startswith("transformers.models."):
+        return StackOperations.of(model, masked_share or 1.0)
+    return Operations.of(model) if has_t5_blocks(model) else None
 
 
 def peak_of(device_name: str) -> float | None:

@@ -7,8 +7,9 @@ from torch import nn
 
 from ...configuration_utils import PreTrainedConfig
 from ...tokenization_utils_base import PreTrainedTokenizerBase
-from ..families import family_of_config
+from ..families import ENCODER_DECODER, family_of_config
 from .config import all_configs
+from .positions import skipped_positions
 
 
 # Of models for translation, whose two sides share one tokenizer here.
@@ -17,11 +18,21 @@ _OTHER_VOCABULARIES = ("decoder_vocab_size", "src_vocab_size", "tgt_vocab_size")
 
 def vocabulary_size(config: PreTrainedConfig) -> int:
     """That of the decoder, where it has a config of its own."""
-    decoder = getattr(config, "decoder", None)
+    decoder = getattr(config, "decoder" if config.is_encoder_decoder else "text_config", None)
     return (decoder if isinstance(decoder, PreTrainedConfig) else config).vocab_size
 
 
+def _single_stack_ids(config: PreTrainedConfig, tokenizer: Any) -> dict[str, int | None]:
+    ids = {role: getattr(tokenizer, f"{role}_token_id") for role in ("pad", "bos", "eos", "cls", "sep")}
+    ids |= {role: ids[other] for role, other in (("cls", "bos"), ("sep", "eos")) if ids[role] is None}
+    # The embedding of the padding's id learns nothing.
+    ids["pad"] = None if ids["pad"] == ids["eos"] else ids["pad"]
+    return {f"{role}_token_id": each for role, each in ids.items() if hasattr(config, f"{role}_token_id")}
+
+
 def _special_ids(config: PreTrainedConfig, tokenizer: Any) -> dict[str, int | None]:
+    if family_of_config(config).architecture is not ENCODER_DECODER:
+        return _single_stack_ids(config, tokenizer)
     start, eos = family_of_config(config).start, tokenizer.eos_token_id
     ids = {"pad_token_id": tokenizer.pad_token_id, "eos_token_id": eos}
     if start != "pad" or tokenizer.bos_token_id is not None:
@@ -33,26 +44,43 @@ def _special_ids(config: PreTrainedConfig, tokenizer: Any) -> dict[str, int | No
 
 def configure_for(config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> None:
     """Gives the config of a new model the tokenizer's size and special tokens."""
-    values = {"vocab_size": len(tokenizer), **_special_ids(config, tokenizer)}
+    values, skipped = {"vocab_size": len(tokenizer), **_special_ids(config, tokenizer)}, skipped_positions(config)
     for part in all_configs(config):
         part.update(values | {name: len(tokenizer) for name in vars(part).keys() & _OTHER_VOCABULARIES})
+
+    if skipped:
+        config.max_position_embeddings += skipped_positions(config) - skipped
+
+
+def _is_made_for_another(config: PreTrainedConfig, tokenizer: Any) -> bool:
+    pad, ends = (getattr(config, f"{role}_token_id", None) for role in ("pad", "eos"))
+    has_its_end = tokenizer.eos_token_id in (ends if isinstance(ends, list) else [ends])
+    if config.is_encoder_decoder:
+        return pad != tokenizer.pad_token_id or not has_its_end
+    # BERT's config names no EOS, and GPT-2's no padding.
+    has_its_pad = None in (pad, tokenizer.pad_token_id) or pad == tokenizer.pad_token_id
+    if skipped_positions(config) and not has_its_pad:
+        raise ValueError(
+            f"This model counts its positions from its padding's id, {pad}, and the tokenizer's is "
+            f"{tokenizer.pad_token_id}. Use the model's own tokenizer, or build it with that `pad_token_id`."
+        )
+    return not (has_its_pad and (has_its_end or ends in (None, tokenizer.sep_token_id)))
 
 
 def fit_to_tokenizer(model: Any, tokenizer: PreTrainedTokenizerBase) -> None:
     """Gives the model a row for each token, and the tokenizer's special tokens if it was made for another's."""
     config = model.config
-    if config.is_encoder_decoder != (kind := family_of_config(config).architecture).is_encoder_decoder:
-        raise ValueError(f"{type(model).__name__} is not {kind.name}, so it cannot be pretrained this way.")
+    if not (kind := family_of_config(config).architecture).fits(config):
+        advice = " For a masked or a causal model, name its --objective." if kind is ENCODER_DECODER else ""
+        raise ValueError(f"{type(model).__name__} is not {kind.name}, so it cannot be pretrained this way.{advice}")
     configs = all_configs(config)
     if len(tokenizer) > vocabulary_size(config):
         model.resize_token_embeddings(len(tokenizer))
         for part in configs:
             part.vocab_size = len(tokenizer)
 
-    ids, ends = _special_ids(config, tokenizer), getattr(config, "eos_token_id", None)
-    if getattr(config, "pad_token_id", None) != ids["pad_token_id"] or ids["eos_token_id"] not in (
-        ends if isinstance(ends, list) else [ends]
-    ):
+    ids = _special_ids(config, tokenizer)
+    if _is_made_for_another(config, tokenizer):
         for module in model.modules():
             configs += [module.config] if isinstance(getattr(module, "config", None), PreTrainedConfig) else []
             is_of_tokens = isinstance(module, nn.Embedding) and module.num_embeddings >= len(tokenizer)
@@ -61,13 +89,13 @@ def fit_to_tokenizer(model: Any, tokenizer: PreTrainedTokenizerBase) -> None:
         for part in filter(None, [*configs, getattr(model, "generation_config", None)]):
             for name, value in ids.items():
                 setattr(part, name, value)
-    if getattr(config, "decoder_start_token_id", None) is None:
+    if config.is_encoder_decoder and getattr(config, "decoder_start_token_id", None) is None:
         config.decoder_start_token_id = ids["decoder_start_token_id"]
 
 
 def fit_generation(model: Any, labels: torch.Tensor) -> None:
     """Makes the model generate as it is trained on `labels`. mBART, for one, starts from their last token."""
-    if (generation := getattr(model, "generation_config", None)) is None:
+    if (generation := getattr(model, "generation_config", None)) is None or not model.config.is_encoder_decoder:
         return
     shift = getattr(model, "prepare_decoder_input_ids_from_labels", None)
     generation.decoder_start_token_id = int(shift(labels)[0, 0]) if shift else model.config.decoder_start_token_id

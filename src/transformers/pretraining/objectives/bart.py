@@ -10,24 +10,20 @@ from ...data.denoising.collator_bart import DataCollatorForBartDenoisingLM
 from ...tokenization_utils_base import PreTrainedTokenizerBase
 from .base import Objective
 from .blanks import generate_greedily
+from .frame import Frame
 
 
 _SHOWN_TOKENS = 48
 
 
-def _frame(tokenizer: Any) -> tuple[list[int], list[int]]:
-    """
-    What goes before and after a row: what the tokenizer will put there when the model is fine-tuned, such as mBART's
-    language code. BOS and EOS are added if it leaves them out.
-    """
-    ids = tokenizer.encode(tokenizer.mask_token)
-    place = ids.index(tokenizer.mask_token_id)
-    head, tail = ids[:place], ids[place + 1 :]
+def _frame(tokenizer: Any) -> Frame:
+    """It has mBART's language code. BOS and EOS are added if the tokenizer leaves them out."""
+    head, tail = frame = Frame.of(tokenizer)
     if tokenizer.eos_token_id not in tail:
         tail.append(tokenizer.eos_token_id)
     if not head and len(tail) == 1 and tokenizer.bos_token_id is not None:
         head.append(tokenizer.bos_token_id)
-    return head, tail
+    return frame
 
 
 class BartDenoising(Objective):
@@ -50,24 +46,20 @@ class BartDenoising(Objective):
         self.collator = DataCollatorForBartDenoisingLM(
             tokenizer, mlm_probability, poisson_lambda, permute_sentence_ratio
         )
-        self.head, self.tail = _frame(tokenizer)
+        self.frame = _frame(tokenizer)
 
     def lengths(self, input_length: int) -> tuple[int, int]:
-        least = len(self.head) + len(self.tail) + 1
-        if input_length < least:
-            raise ValueError(f"With this tokenizer's special tokens, --max_seq_length must be at least {least}.")
-        return input_length - least + 1, input_length
+        return self.frame.room(input_length), input_length
 
     def corrupt(self, rows: np.ndarray, generator: np.random.Generator) -> dict[str, Any]:
-        head, tail = (np.tile(np.array(ids, dtype=np.int64), (len(rows), 1)) for ids in (self.head, self.tail))
-        framed: Any = np.hstack([head, rows, tail])
+        framed: Any = self.frame.around(rows)
         collator = copy.copy(self.collator)
         collator.generator, collator.max_length = generator, framed.shape[1]
         return collator.numpy_call(framed)
 
     def summary(self, input_length: int) -> str:
-        head, tail = (list(self.tokenizer.convert_ids_to_tokens(ids)) for ids in (self.head, self.tail))
-        return f"Each becomes {input_length} label tokens, `{' '.join([*head, '...', *tail])}`, and a shorter, noisy input."
+        frame = self.frame.spelled(self.tokenizer)
+        return f"Each becomes {input_length} label tokens, {frame}, and a shorter, noisy input."
 
     def uses(self) -> dict[str, str]:
         return {
@@ -85,12 +77,6 @@ class BartDenoising(Objective):
 
     def fill(self, model: Any, parts: Sequence[str], max_new_tokens: int | None) -> str:
         tokenizer: Any = self.tokenizer
-        if len(parts) == 1:
-            raise ValueError(f'The text has no blank. Mark each as in "The {tokenizer.mask_token} sat on the mat."')
-        ids = []
-        for part in parts[:-1]:
-            # A word's token starts with the space before it, so that space is part of what a blank hides.
-            ids += [*tokenizer.encode(part.rstrip(" "), add_special_tokens=False), tokenizer.mask_token_id]
-        inputs = [*self.head, *ids, *tokenizer.encode(parts[-1], add_special_tokens=False), *self.tail]
+        inputs = self.frame.around_masks(tokenizer, parts)
         guess = generate_greedily(model, inputs, max_new_tokens or len(inputs) + 20 * (len(parts) - 1))
         return tokenizer.decode(guess, skip_special_tokens=True)

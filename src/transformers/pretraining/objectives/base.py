@@ -46,7 +46,8 @@ class Objective(ABC):
     def corrupt(self, rows: np.ndarray, generator: np.random.Generator) -> dict[str, Any]:
         """
         From `rows` of shape (batch, raw length), arrays or tensors of `input_ids` and `labels`. If they are padded,
-        the labels are so with -100, and there is an `attention_mask` too.
+        the labels are so with -100, and there is an `attention_mask` too. For a masked or a causal model each label
+        stands in its token's place, and a causal model shifts them itself.
         """
 
     def choose(self, generator: np.random.Generator) -> "Objective":
@@ -77,7 +78,11 @@ class Objective(ABC):
         """What `model` makes of a few `rows`, for a person to read."""
         batch = make_batch(self, rows[:1], np.random.default_rng(0))
         inputs, labels = batch["input_ids"][0], batch["labels"][0]
-        guess = generate_greedily(model, inputs.tolist(), min(len(labels), _SHOWN_TOKENS))
+        if model.config.is_encoder_decoder:
+            guess = generate_greedily(model, inputs.tolist(), min(len(labels), _SHOWN_TOKENS))
+        else:
+            guesses = model(input_ids=inputs[None].to(model.device)).logits[0].argmax(-1).cpu()
+            guess = (guesses[:-1][labels[1:] >= 0] if model.can_generate() else guesses[labels >= 0]).tolist()
         parts = {"input": inputs.tolist(), "guess": guess, "label": labels[labels >= 0].tolist()}
         lines = [f"{name}: {self.tokenizer.decode(ids[:_SHOWN_TOKENS])}" for name, ids in parts.items()]
         return "\n  ".join(["The start of a held-out example:", *lines])

@@ -53,18 +53,18 @@ def _first_sentence(kept: list[str], blanks: list[str]) -> str:
 
 
 def generate_greedily(model: Any, input_ids: Sequence[int], max_new_tokens: int) -> list[int]:
-    """The likeliest token each time, whatever search the model was saved with. Its start token is left out."""
+    """The likeliest new token each time, whatever search the model was saved with."""
     inputs = torch.tensor([input_ids], device=model.device)
     plain = {"do_sample": False, "num_beams": 1, "no_repeat_ngram_size": 0, "forced_eos_token_id": None}
     unset = {"max_length": None, "min_length": 0, "early_stopping": False, "length_penalty": 1.0}
-    # A model with learned positions has none beyond these.
-    room = getattr(model.config, "max_position_embeddings", None) or max_new_tokens
-    if len(input_ids) > getattr(model.config, "max_position_embeddings", len(input_ids)):
-        raise ValueError(f"The text has {len(input_ids):,} tokens, and the model takes {room:,}. Shorten it.")
-    mask, count = torch.ones_like(inputs), min(max_new_tokens, room)
-    return model.generate(input_ids=inputs, attention_mask=mask, max_new_tokens=count, **plain, **unset)[
-        0, 1:
-    ].tolist()
+    # A model with learned positions has none beyond these. A decoder alone shares them with its input.
+    room = getattr(model.config, "max_position_embeddings", None) or len(input_ids) + max_new_tokens
+    taken = 0 if model.config.is_encoder_decoder else len(input_ids)
+    if len(input_ids) > (most := room - bool(taken)):
+        raise ValueError(f"The text has {len(input_ids):,} tokens, and the model takes {most:,}. Shorten it.")
+    mask, count = torch.ones_like(inputs), min(max_new_tokens, room - taken)
+    generated = model.generate(input_ids=inputs, attention_mask=mask, max_new_tokens=count, **plain, **unset)
+    return generated[0, taken or 1 :].tolist()
 
 
 def fill_parts(

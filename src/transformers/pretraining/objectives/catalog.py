@@ -7,12 +7,14 @@ from typing import Any
 
 from tokenizers import AddedToken
 
-from ...data.bart_tokenizer_training import train_bart_tokenizer
+from ...data.byte_level_tokenizer_training import BART_TOKENS, TokenLayout
 from ...data.denoising.collator_t5 import DataCollatorForT5MLM, find_sentinel_ids
-from ...data.t5_tokenizer_training import train_t5_tokenizer
 from ...tokenization_utils_base import PreTrainedTokenizerBase
+from ..families import DECODER, ENCODER, ENCODER_DECODER, Architecture, family_of
 from .bart import BartDenoising
 from .base import Objective
+from .causal_lm import CausalLM
+from .mlm import MaskedLM
 from .prefix_lm import PrefixLM
 from .span import SpanCorruption
 from .ul2 import DENOISERS, UL2, Denoiser
@@ -29,7 +31,8 @@ class ObjectiveKind:
         defaults (`dict`): Its flags.
         needs (`str`): What the tokenizer must have: `"sentinels"`, a `"mask"` or neither.
         tag (`str`): What the model card's tags call it.
-        train_tokenizer (`Callable`): Trains a tokenizer for it, if none is given.
+        tokens (`TokenLayout`, *optional*): Those of a tokenizer that is trained for it, unless that is to be T5's.
+        architecture (`Architecture`): The kind of model that it can train.
         model_type (`str`): The type of model that it trains, if none is given.
         has_one_shape (`bool`): Whether all its batches have the same lengths.
         marks_language (`bool`): Whether its rows get the tokenizer's language code.
@@ -39,15 +42,11 @@ class ObjectiveKind:
     defaults: dict[str, Any] = field(default_factory=dict)
     needs: str = ""
     tag: str = ""
-    train_tokenizer: Callable[..., PreTrainedTokenizerBase] = train_t5_tokenizer
+    tokens: TokenLayout | None = None
+    architecture: Architecture = ENCODER_DECODER
     model_type: str = "t5"
     has_one_shape: bool = False
     marks_language: bool = False
-
-
-def _train_bart_tokenizer(texts: Any, vocab_size: int, lossless: bool, special_tokens: Any) -> PreTrainedTokenizerBase:
-    """It is always lossless."""
-    return train_bart_tokenizer(texts, vocab_size, special_tokens=special_tokens)
 
 
 def _span(
@@ -71,9 +70,21 @@ OBJECTIVES = {
         {"mlm_probability": 0.3, "poisson_lambda": 3.0, "permute_sentence_ratio": 1.0},
         needs="mask",
         tag="denoising",
-        train_tokenizer=_train_bart_tokenizer,
+        tokens=BART_TOKENS,
         model_type="bart",
         marks_language=True,
+    ),
+    "mlm": ObjectiveKind(
+        MaskedLM,
+        {"mlm_probability": 0.15, "whole_word_mask": False},
+        needs="mask",
+        tag="fill-mask",
+        architecture=ENCODER,
+        model_type="bert",
+        has_one_shape=True,
+    ),
+    "causal_lm": ObjectiveKind(
+        CausalLM, tag="text-generation", architecture=DECODER, model_type="gpt2", has_one_shape=True
     ),
 }
 NOISE_FLAGS = tuple(dict.fromkeys(name for kind in OBJECTIVES.values() for name in kind.defaults))
@@ -88,11 +99,17 @@ def noise_defaults(name: str | None) -> dict[str, Any]:
     return copy.deepcopy(kind_of(name).defaults)
 
 
-def check_objective(flags: Mapping[str, Any]) -> None:
-    """Refuses an unknown objective, and a flag that the chosen one would not use."""
+def check_objective(flags: Mapping[str, Any], model_type: str) -> None:
+    """Refuses an objective that is unknown or for another kind of model, and a flag that it would not use."""
     name = flags.get("objective")
     if name is not None and name not in OBJECTIVES and ":" not in name:
         raise ValueError(f"--objective must be {', '.join(OBJECTIVES)}, or your own as module:Class, not {name!r}.")
+    if name in OBJECTIVES and OBJECTIVES[name].architecture is not (kind := family_of(model_type).architecture):
+        fitting = " or ".join(each for each in OBJECTIVES if OBJECTIVES[each].architecture is kind)
+        raise ValueError(
+            f"--objective {name} is for {OBJECTIVES[name].architecture.name}, such as {OBJECTIVES[name].model_type}, "
+            f"and {model_type} is {kind.name}. Choose another model, or --objective {fitting}."
+        )
     for flag in NOISE_FLAGS:
         if flags.get(flag) is not None and flag not in noise_defaults(name):
             users = " or ".join(each for each, kind in OBJECTIVES.items() if flag in kind.defaults)

@@ -25,6 +25,12 @@ def show_continuation(tokenizer: Any, kept: Sequence[int], guess: Sequence[int],
     return "... {} [{} | {}]".format(*texts)
 
 
+def prompt_of(parts: Sequence[str]) -> str:
+    if len(parts) > 2 or "".join(parts[1:]).strip():
+        raise ValueError("This model only continues a text. Leave out the blanks, or end with one.")
+    return parts[0].rstrip(" ")
+
+
 class PrefixLM(Objective):
     """Cuts each row at a uniformly random place. Both parts end in EOS, and there is no sentinel."""
 
@@ -67,8 +73,6 @@ class PrefixLM(Objective):
         return "\n  ".join(lines)
 
     def fill(self, model: Any, parts: Sequence[str], max_new_tokens: int | None) -> str:
-        if len(parts) > 2 or "".join(parts[1:]).strip():
-            raise ValueError("A prefix language model only continues a text. Leave out the blanks, or end with one.")
-        ids = self.tokenizer.encode(parts[0].rstrip(" "), add_special_tokens=False)
+        ids = self.tokenizer.encode(prompt_of(parts), add_special_tokens=False)
         guess = generate_greedily(model, [*ids, self.tokenizer.eos_token_id], max_new_tokens or 20)
         return f"{parts[0].rstrip(' ')} [{str(self.tokenizer.decode(guess, skip_special_tokens=True)).lstrip(' ')}]"

@@ -25,10 +25,11 @@ _PERSONAL = ("cache_dir", "push_to_hub", "hub_model_id", "hub_private_repo")
 _RESULTS = {
     "loss": "Nats per label token",
     "cross_entropy": "The same, without what the model adds to its loss",
+    "perplexity": "The exponential of the cross-entropy",
     "accuracy": "The share of label tokens that are the model's first guess",
     "blank_accuracy": "The share of blanks that it fills exactly, given the blanks before them",
     "context_gain": "How much the loss rises with another example's input",
-    "bits_per_byte": "Of the masked text; comparable across tokenizers",
+    "bits_per_byte": "Of the predicted text; comparable across tokenizers",
 }
 _TEMPLATE = """\
 ---
@@ -110,6 +111,7 @@ def _facts(plan: Plan, record: RunRecord, text: PreparedText) -> list[str]:
     precision = "bf16" if args.bf16 else "fp16" if args.fp16 else "fp32"
     untuned = ", ".join(map(code, record.plan.get("untuned", ())))
     noise_flags = {name: getattr(noise, name) for name in noise_defaults(noise.objective)}
+    noise_flags = {name: value for name, value in noise_flags.items() if value is not False}
     return [
         f"Text: {code(text.name)}" + (f", passed through {code(transform)}" if transform else ""),
         *(f"Source: {code(each.name)}, with {each.share:.1%} of the tokens" for each in text.rows.shares),

@@ -14,12 +14,15 @@ def flag(default: Any, help: str) -> Any:
 class ModelArguments:
     model_name_or_path: str | None = flag(None, "Continue pretraining these weights.")
     config_name: str | None = flag(None, "Start from random weights of this config.")
-    model_type: str | None = flag(None, "Without a config, use this type's default one, such as t5's or bart's.")
+    model_type: str | None = flag(
+        None, "Without a config, use this type's default one, such as t5's, bert's or gpt2's."
+    )
     config_overrides: str | None = flag(None, "Changes to the config, such as `d_model=256,dropout_rate=0.0`.")
     model_class: str | None = flag(None, "Build a model class of your own, named as `module:Class`.")
     trust_remote_code: bool = flag(False, "Run the code that the model's or the tokenizer's folder names.")
     tokenizer_name: str | None = flag(
-        None, "The tokenizer to use. By default the pretrained model's; for a new model, one is trained on the corpus."
+        None,
+        "A tokenizer's name or folder, or a SentencePiece .model file. By default the pretrained model's, or one that is trained on the corpus.",
     )
     cache_dir: str | None = flag(None, "Where to keep downloads and prepared text.")
     token: str | None = flag(None, "A Hub token, for private models and datasets.")
@@ -43,12 +46,14 @@ class ModelArguments:
 class ObjectiveArguments:
     objective: str | None = flag(
         None,
-        "span, ul2, prefix_lm, bart, or your own as `module:Class`. By default span for T5-like models, and else bart.",
+        "span, ul2, prefix_lm, bart, mlm, causal_lm, or your own as `module:Class`. By default the model's own.",
     )
     max_seq_length: int = flag(
-        512, "Input tokens per sequence, after masking. The tiny model uses 64, and a local run keeps its own."
+        512,
+        "Input tokens per sequence, after masking. BigBird uses 1,024, the tiny model 64, and a local run keeps its own.",
     )
-    mlm_probability: float | None = flag(None, "The share of tokens to mask: 0.15 for span, and 0.3 for bart.")
+    mlm_probability: float | None = flag(None, "The share of tokens to mask: 0.15, or 0.3 for bart.")
+    whole_word_mask: bool = flag(False, "For mlm, mask all of a word's tokens or none.")
     mean_noise_span_length: float | None = flag(None, "For span, the mean length of a masked span: 3.")
     poisson_lambda: float | None = flag(None, "For bart, the mean length of a masked span: 3.")
     permute_sentence_ratio: float | None = flag(None, "For bart, the share of a row's sentences to shuffle: 1.")

@@ -2,18 +2,18 @@
 
 from collections.abc import Collection
 
-from ..families import Family
+from ..families import family_of
 from ..objectives.catalog import check_objective
 from .defaults import flag_of_trainers_loader, is_continued
 from .flags import Flags
 from .recipe import takes_tuned_recipe
 
 
-def check_combinations(values: Flags, objects: Collection[str], family: Family) -> None:
+def check_combinations(values: Flags, objects: Collection[str], model_type: str) -> None:
     """`values` has the defaults of the flags and of the machine."""
     flag, has_weights = values.get, is_continued(values, objects)
     _check_batches(values)
-    check_objective(values)
+    check_objective(values, model_type)
     if not (flag("do_train") or flag("do_eval") or flag("do_predict")):
         raise ValueError("With --do_train and --do_eval both false there is nothing to do. Drop one of them.")
     if flag("do_train") and flag("streaming") and flag("max_steps", 0) <= 0:
@@ -25,7 +25,7 @@ def check_combinations(values: Flags, objects: Collection[str], family: Family) 
             raise ValueError(f"--{name} is for training a tokenizer, but this run has one already. Drop one of them.")
     if flag("init") == "tuned" and has_weights:
         raise ValueError("--init tuned is for a new model, and this one has its weights. Drop it.")
-    if flag("deepspeed") and (flag("embedding_rate") or takes_tuned_recipe(values, family)):
+    if flag("deepspeed") and (flag("embedding_rate") or takes_tuned_recipe(values, family_of(model_type))):
         raise ValueError(
             "DeepSpeed may build its own optimizer, without the embeddings' own rate. Drop --embedding_rate, and pass "
             "--init stock."

@@ -6,7 +6,6 @@ from typing import Any
 from ...utils import is_torch_xla_available
 from ..families import family_of
 from ..objectives.catalog import noise_defaults
-from .arguments import ObjectiveArguments
 from .flags import Flags
 from .recipe import recipe
 
@@ -63,7 +62,7 @@ def with_defaults(given: Flags, objects: Collection[str] = (), model_type: str =
     has_weights = is_continued(flags, objects)
     family = family_of(model_type)
     objective = None if "objective" in objects else flags.get("objective", family.objective)
-    defaults: Flags = {**_DEFAULTS, "max_seq_length": ObjectiveArguments.max_seq_length}
+    defaults: Flags = {**_DEFAULTS, "max_seq_length": family.length}
     defaults |= noise_defaults(objective)
     if not has_weights and not present & {"config_name", "model_type", "model"}:
         defaults["max_seq_length"] = _TINY_LENGTH

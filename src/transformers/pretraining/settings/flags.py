@@ -40,7 +40,10 @@ _HARDWARE = (
     "peak_tflops save_minutes save_on_each_node use_cpu"
 ).split()
 # What --config_overrides can change in the middle of a run.
-LIVE_OVERRIDES = ("dropout_rate", "dropout", "attention_dropout", "activation_dropout")
+LIVE_OVERRIDES = (
+    "dropout_rate dropout attention_dropout activation_dropout hidden_dropout_prob attention_probs_dropout_prob "
+    "embedding_dropout mlp_dropout resid_pdrop embd_pdrop attn_pdrop"
+).split()
 
 # They mean this even where a flag takes either a switch or a name.
 _SWITCH_WORDS = dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(("false", "no", "off"), False)

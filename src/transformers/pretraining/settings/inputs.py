@@ -12,6 +12,7 @@ import datasets
 
 from ...modeling_utils import PreTrainedModel
 from ...tokenization_utils_base import PreTrainedTokenizerBase
+from ..families import LIBRARY_TYPE_KEY
 from ..objectives.base import Objective
 from .arguments import check_ranges
 from .digests import digest
@@ -34,7 +35,7 @@ RIVALS = {
 MODEL_OBJECTS = {"model", "pretrained_model"}
 CODE = ("model_class", "transform", "objective")
 # What training or saving changes in a config.
-_VOLATILE = ("use_cache", "dtype", "architectures", "transformers_version", "_name_or_path", "vocab_size")
+_VOLATILE = "use_cache dtype architectures transformers_version _name_or_path vocab_size".split() + [LIBRARY_TYPE_KEY]
 _SAMPLED_ROWS = 16
 
 

@@ -16,7 +16,7 @@ from ...trainer import Trainer
 from ...trainer_utils import has_length
 from ...training_args import OptimizerNames, TrainingArguments
 from ..console import say, warn
-from ..families import Family, family_of, uses_every_weight
+from ..families import Family, family_of, finds_idle_weights
 from ..objectives.catalog import kind_of
 from ..tuned_init import TunedStart
 from .arguments import ModelArguments, ObjectiveArguments, RunArguments
@@ -108,7 +108,7 @@ def _typed(values: Flags, objects: Collection[str]) -> dict[str, Any]:
 
 def make_settings(given: Flags, values: Flags, objects: Collection[str], model_type: str) -> Settings:
     """From the flags that are `given`, and their `values` with all defaults. Refuses those that cannot work together."""
-    check_combinations(values, objects, family_of(model_type))
+    check_combinations(values, objects, model_type)
     # A `forward` of one's own need not name its arguments.
     values = {"dataloader_num_workers": default_workers(values, objects), "remove_unused_columns": False} | values
     if (
@@ -135,7 +135,7 @@ def _without_dispatch(config: dict[str, Any] | str | None) -> dict[str, Any]:
     """To hand out the batches of a stream, the first process would join them, for which they need one shape."""
     settings = read_flags_file(config) if isinstance(config, str) else config or {}
     if settings.get("dispatch_batches"):
-        raise ValueError("Only --objective span makes batches of one shape. Set `dispatch_batches` to false.")
+        raise ValueError("This objective's batches differ in shape. Set `dispatch_batches` to false.")
     return {**settings, "dispatch_batches": False}
 
 
@@ -190,6 +190,7 @@ def _trainer_defaults(settings: Settings, work: Workload) -> Flags:
     # As in the Flax script, an epoch has only full batches, if there is one.
     defaults = {"dataloader_drop_last": not has_length(work.rows) or len(work.rows) >= settings.step_rows // batches}
     # The search costs time at every step. An object may have been given weights that nothing uses.
-    if not settings.objects & MODEL_OBJECTS and uses_every_weight(work.model, settings.model_type):
-        defaults["ddp_find_unused_parameters"] = False
+    searches = finds_idle_weights(work.model, settings.model_type)
+    if searches or (searches is False and not settings.objects & MODEL_OBJECTS):
+        defaults["ddp_find_unused_parameters"] = searches
     return defaults

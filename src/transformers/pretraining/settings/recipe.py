@@ -34,8 +34,9 @@ _FADING_DECAY, _FADING_STEPS = 0.1, 1000
 # For the families whose tensors start at one size. Their rates are absolute, as AdamW's are.
 _EVEN_RECIPE: dict[str, Any] = {"weight_decay": 0.01, "warmup_steps": 0.05}
 _EVEN_CONTINUED_RATE = 2e-5
-_EVEN_RATE, _ITS_WIDTH = 0.003, 128
-# Muon needs fewer steps than `adamw_rms`, but not few enough to pay for more than this share of the model's work.
+# A family's rates are for this width, and fall with a greater one to these powers. Muon's steps then keep their norm.
+_RATES_WIDTH, _RATE_POWERS = 128, {"muon": 0.5, "adamw_torch_fused": 1.0}
+# Muon needs fewer steps than AdamW, but not few enough to pay for more than this share of the model's work.
 _MOST_COST = 0.2
 # The least size that the steps of a tensor which starts at zero are relative to. With it the rates above are AdamW's.
 ZERO_START_SCALE = 0.1
@@ -55,7 +56,7 @@ class Workload:
         zero_starts (`list[str]`): Its `zero_starts`, if it is new.
         rows (`Dataset` or a stream): The rows of an epoch. A stream `has_lanes`, except under `--data_order trainer`.
         steps (`float`): How many the whole run takes.
-        step_operations (`int`): The floating-point operations of one step, if the model is of T5's family, and else 0.
+        step_operations (`int`): The floating-point operations of one step, or 0 if they are not known.
         is_on_cpu, is_bf16 (`bool`): Where and how it computes.
     """
 
@@ -130,7 +131,7 @@ def recipe(flags: Mapping[str, Any], has_weights: bool, family: Family, work: Wo
     if scales_its_steps(chosen):
         settings = RECIPES[optim] | ({"learning_rate": CONTINUED_RATE} if has_weights else {})
     elif not family.has_uneven_scales and (optim == "muon" or "optim" not in flags):
-        settings = _EVEN_RECIPE | _even_rate(has_weights, work)
+        settings = _EVEN_RECIPE | _even_rate(has_weights, optim, family, work)
     if optim == "muon" and family.muon_modules:
         settings["optim_target_modules"] = family.muon_modules
     if work and hasattr(work.model.config, "initializer_factor") and takes_tuned_recipe({**flags, **chosen}, family):
@@ -151,13 +152,16 @@ def _optimizer(flags: Mapping[str, Any], has_weights: bool, family: Family, work
     if has_weights:
         # What they were trained with.
         return "adafactor" if family.has_uneven_scales else "adamw_torch_fused"
+    other = "adamw_rms" if family.has_uneven_scales else "adamw_torch_fused"
+    if work and not Muon.hidden_matrices(work.model):
+        return other
     if not (work and work.step_operations) or flags.keys() & _DECISIVE:
         return "muon"
     if (cost := _muon_cost(work, family)) <= _MOST_COST:
-        say(f"Muon adds {cost:.0%} to the model's work, and is chosen over adamw_rms.")
+        say(f"Muon adds {cost:.0%} to the model's work, and is chosen over {other}.")
         return "muon"
-    say(f"With so few tokens a step, Muon would add {cost:.0%} to the model's work, so adamw_rms is chosen.")
-    return "adamw_rms"
+    say(f"With so few tokens a step, Muon would add {cost:.0%} to the model's work, so {other} is chosen.")
+    return other
 
 
 def _muon_cost(work: Workload, family: Family) -> float:
@@ -170,12 +174,11 @@ def _muon_cost(work: Workload, family: Family) -> float:
     return sum(4 * short**2 * long + 4 * short**3 for short, long in sides) / model_operations
 
 
-def _even_rate(has_weights: bool, work: Workload | None) -> Flags:
-    """A new model's gives Muon's steps one norm at any width."""
+def _even_rate(has_weights: bool, optim: str, family: Family, work: Workload | None) -> Flags:
     if has_weights or work is None:
         return {"learning_rate": _EVEN_CONTINUED_RATE} if has_weights else {}
-    width = work.model.get_input_embeddings().weight.shape[1]
-    return {"learning_rate": float(f"{_EVEN_RATE * (_ITS_WIDTH / max(width, _ITS_WIDTH)) ** 0.5:.2g}")}
+    width = max(work.model.get_input_embeddings().weight.shape[1], _RATES_WIDTH)
+    return {"learning_rate": float(f"{family.rates[optim] * (_RATES_WIDTH / width) ** _RATE_POWERS[optim]:.2g}")}
 
 
 def _embedding_rate(optim: str, work: Workload) -> float:

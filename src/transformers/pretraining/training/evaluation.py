@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -22,6 +22,8 @@ logger = logging.get_logger(__name__)
 
 # In nats per label token. Models that had learned to ignore their input measured 0.002 to 0.007.
 MIN_CONTEXT_GAIN = 0.01
+# What a model predicts: a target of its own, the masked tokens of its input, or each next one.
+Predicts = Literal["target", "masked", "next"]
 
 
 class FixedNoiseDataset(Dataset):
@@ -29,18 +31,21 @@ class FixedNoiseDataset(Dataset):
     Corrupts each raw row with noise that depends on the row's index alone, not on the batch size, rank or seed.
 
     Each example also holds `other_input_ids`, the input of a row half the dataset away. A neighbour would not do,
-    because it is often on the same subject. If the rows come from sources of these `sizes`, each is treated as if it
-    were alone. The tasks of a mixture take the rows in turn, and use some again if there are not enough for all.
+    because it is often on the same subject. A model that `predicts` masked tokens keeps its own input in their places.
+    If the rows come from sources of these `sizes`, each is treated as if it were alone. The tasks of a mixture take the
+    rows in turn, and use some again if there are not enough for all.
 
     Attributes:
         sources, tasks (`np.ndarray`): The index of each example's source, and of its task.
     """
 
-    def __init__(self, rows: Any, objective: Objective, sizes: Iterable[int] = ()) -> None:
+    def __init__(
+        self, rows: Any, objective: Objective, sizes: Iterable[int] = (), predicts: Predicts = "target"
+    ) -> None:
         if not has_length(rows) or len(rows) == 0:
             raise ValueError("Evaluation needs a dataset that has a length and at least one row, not a stream.")
         self.rows: Any = rows
-        self.objective = objective
+        self.objective, self.predicts = objective, predicts
         self._objectives = [task for _, task in objective.tasks().values()]
         self._bounds = np.cumsum([0, *(list(sizes) or [len(rows)])]).tolist()
         count = len(self._objectives)
@@ -61,7 +66,10 @@ class FixedNoiseDataset(Dataset):
         batch = make_batch(self._objectives[self.tasks[index]], [row], np.random.default_rng(seed))
         example = {name: rows[0] for name, rows in batch.items()}
         if "attention_mask" in example:
-            example["input_ids"] = example["input_ids"][example.pop("attention_mask") > 0]
+            is_kept = example.pop("attention_mask") > 0
+            example |= {
+                name: example[name][is_kept] for name in example if name != "labels" or self.predicts != "target"
+            }
         return example
 
     def corrupt(self, index: int) -> dict[str, torch.Tensor]:
@@ -73,13 +81,17 @@ class FixedNoiseDataset(Dataset):
         size = self._bounds[source + 1] - self._bounds[source]
         far = (place + size // 2) % size
         other = self._corrupt(index, far, place if self.objective.pairs_noise else far)
-        return {**self.corrupt(index), "other_input_ids": other["input_ids"]}
+        example, inputs = self.corrupt(index), other["input_ids"]
+        if self.predicts == "masked":
+            places = torch.arange(len(example["labels"])) % len(inputs)
+            inputs = torch.where(example["labels"] == -100, inputs[places], example["input_ids"])
+        return {**example, "other_input_ids": inputs}
 
     def collate(self, examples: list[dict[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
         batch = {"labels": pad_sequence([each["labels"] for each in examples], True, -100)}
         for prefix in ("", "other_"):
             rows = [each[f"{prefix}input_ids"] for each in examples]
-            batch[f"{prefix}input_ids"] = pad_sequence(rows, True, self.objective.tokenizer.pad_token_id)
+            batch[f"{prefix}input_ids"] = pad_sequence(rows, True, self.objective.tokenizer.pad_token_id or 0)
             batch[f"{prefix}attention_mask"] = pad_sequence([torch.ones_like(row) for row in rows], True)
         return batch
 
@@ -91,6 +103,7 @@ class DenoisingTrainer(Trainer):
     """
 
     objective: Objective
+    predicts: Predicts = "target"
     compute_metrics: Callable[[EvalPrediction], dict] | None
 
     def __init__(
@@ -124,10 +137,15 @@ class DenoisingTrainer(Trainer):
 
     def get_test_dataloader(self, test_dataset: Any) -> DataLoader:
         self._scored_sources = self._with_sources[1] if test_dataset is self._with_sources[0] else {}
-        self._scored = rows = FixedNoiseDataset(test_dataset, self.objective, self._scored_sources.values())
+        sizes = self._scored_sources.values()
+        self._scored = rows = FixedNoiseDataset(test_dataset, self.objective, sizes, self.predicts)
         # A generator of its own, so that how often one evaluates does not change the training's dropout.
         loader = DataLoader(rows, self.args.eval_batch_size, collate_fn=rows.collate, generator=torch.Generator())
         return self.accelerator.prepare(loader)
+
+    def _targets(self, labels: torch.Tensor) -> torch.Tensor:
+        """The label that each place predicts."""
+        return nn.functional.pad(labels[:, 1:], (0, 1), value=-100) if self.predicts == "next" else labels
 
     def _score(self, model: nn.Module, inputs: dict[str, Any], prefix: str = "") -> tuple[Any, ...]:
         """Each label token's cross-entropy in nats, the model's best guess for it, and the model's own loss."""
@@ -138,7 +156,8 @@ class DenoisingTrainer(Trainer):
         loss, logits = (output.get("loss"), output.get("logits")) if isinstance(output, dict) else output[:2]
         if loss is None or logits is None:
             raise ValueError(f"To be evaluated, {type(self.model).__name__} must return its `loss` and `logits`.")
-        nats = nn.functional.cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), reduction="none")
+        targets = self._targets(labels).flatten()
+        nats = nn.functional.cross_entropy(logits.flatten(0, 1).float(), targets, reduction="none")
         return nats.view_as(labels), logits.argmax(-1), loss.float().mean()
 
     def _label_bytes(self, labels: torch.Tensor) -> torch.Tensor:
@@ -154,10 +173,11 @@ class DenoisingTrainer(Trainer):
         ignore_keys: list[str] | None = None,
     ) -> tuple[None, torch.Tensor, torch.Tensor]:
         inputs = self._prepare_inputs(inputs)
-        labels = inputs["labels"]
+        labels = self._targets(inputs["labels"])
         with torch.no_grad(), self.compute_loss_context_manager():
             nats, guesses, loss = self._score(model, inputs)
-            other_nats, _, _ = self._score(model, inputs, "other_")
+            # A causal model has no input but its labels.
+            other_nats = nats if self.predicts == "next" else self._score(model, inputs, "other_")[0]
         sizes, counted = self._label_bytes(labels), labels != -100
         per_token = [nats, other_nats, guesses == labels, nats * (sizes > 0), sizes]
         per_token += [count[:, None] for count in self.objective.count_blanks(labels, guesses == labels)]
@@ -183,8 +203,10 @@ class DenoisingTrainer(Trainer):
 
         parts = by_task(rows.sources >= 0)
         metrics = mixed(parts)
-        if len(rows.rows) < 2:
+        if len(rows.rows) < 2 or self.predicts == "next":
             del metrics["context_gain"]
+        if self.predicts == "next":
+            metrics["perplexity"] = float(np.exp(metrics.get("cross_entropy", metrics["loss"])))
         named = {name: part for name, part in zip(tasks, parts) if name}
         named |= {name: mixed(by_task(rows.sources == index)) for index, name in enumerate(self._scored_sources)}
         for part, own in named.items():

@@ -12,14 +12,16 @@ from ...training_args import TrainingArguments
 from ..console import say, warn
 from ..data.loader import pad_examples
 from ..distributed.group import Processes
+from ..families import ENCODER, family_of_config
+from ..model.short_head import drop_short_head
 from ..objectives.base import Objective, make_arrays
 from ..settings.plan import Plan
-from .step_check import Batch, StepCheck
+from .step_check import Batch, StepCheck, enable_fast_step
 
 
 StepKind = Literal["compiled", "fast", "ordinary"]
 
-_TOLD = {"compiled": "the fast step with compiled blocks", "fast": "the fast step", "ordinary": "the ordinary step"}
+_TOLD = {"compiled": "the compiled fast step", "fast": "the fast step", "ordinary": "the ordinary step"}
 _SAMPLES = 4
 
 
@@ -48,8 +50,11 @@ def _best_step(check: StepCheck, steps: Sequence[StepKind]) -> StepKind:
 
 def checked_step(model: Any, batches: Sequence[Batch], args: TrainingArguments, processes: Processes) -> StepKind:
     """The fastest step that works in every process."""
-    # The whole model is compiled in the first case. `DataParallel` runs in threads, which cannot be.
-    steps: list[StepKind] = ["fast"] if args.torch_compile or args.n_gpu > 1 else ["compiled", "fast"]
+    # In the first case the whole model is compiled. `DataParallel`'s threads cannot be, and a masked head need not.
+    compiles = (
+        not args.torch_compile and args.n_gpu <= 1 and family_of_config(model.config).architecture is not ENCODER
+    )
+    steps: list[StepKind] = ["compiled", "fast"] if compiles else ["fast"]
     say(f"Checking {_TOLD[steps[0]]} against the ordinary one. --no_fast_training skips both.")
     step = max(processes.gather(_best_step(StepCheck(model, batches, args), steps)), key=list(_TOLD).index)
     say(f"The run takes {_TOLD[step]}.")
@@ -75,22 +80,25 @@ def choose_step(model: Any, plan: Plan, objective: Objective, rows: Any, process
     """Sets `model` up for the step that the `plan` asks for, or for the best one that works here."""
     run, args = plan.run, plan.training
     is_asked = run.z_loss or "fast_training" in plan.given
-    if not hasattr(model, "enable_fast_training"):
+    is_t5 = hasattr(model, "enable_fast_training")
+    if not (is_t5 or hasattr(model, "short_head")):
         if is_asked and run.fast_training:
-            raise ValueError(f"--fast_training and --z_loss are for T5's classes, and not {type(model).__name__}.")
+            raise ValueError(f"{type(model).__name__} has no fast step. Drop --fast_training and --z_loss.")
         return
-    if model.fast_training is not None and not is_asked:
+    if is_t5 and model.fast_training is not None and not is_asked:
         say("The fast step stays as it was set up on the model.")
         return
     step: StepKind = "fast" if run.fast_training else "ordinary"
     if run.fast_training and _is_tried(args):
         batches = _sample_batches(objective, rows, args.per_device_train_batch_size)
         # Otherwise each step takes the ordinary path, and the model has said why.
-        if can_train_fast(model.train(), (batches[0]["input_ids"], None), (None, None), {}):
+        if not is_t5 or can_train_fast(model.train(), (batches[0]["input_ids"], None), (None, None), {}):
             step = checked_step(model, batches, args, processes)
     if step != "ordinary":
-        model.enable_fast_training(z_loss=run.z_loss, compile=step == "compiled")
+        enable_fast_step(model, run.z_loss, step == "compiled")
     elif run.z_loss:
         raise ValueError("--z_loss is part of the fast step, which has failed its check on this device. Drop it.")
-    else:
+    elif is_t5:
         model.disable_fast_training()
+    else:
+        drop_short_head(model)

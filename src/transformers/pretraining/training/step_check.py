@@ -1,8 +1,9 @@
-"""Tries T5's fast step against the ordinary one, on a shallow model and the run's own batches."""
+"""Tries the fast step against the ordinary one, on a shallow model and the run's own batches."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from copy import deepcopy
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ from ...loss.loss_chunked import IGNORE_INDEX
 from ...training_args import TrainingArguments
 from ...utils.compile_or_eager import CompileOrEager
 from ...utils.import_utils import enable_tf32
+from ..model.short_head import use_short_head
+from ..settings.flags import LIVE_OVERRIDES
 
 
 Batch = dict[str, torch.Tensor]
@@ -19,6 +22,15 @@ Outcome = dict[str, torch.Tensor]
 
 # The fast step may be this many times as far from float32 as the ordinary one is, and by this share of a gradient more.
 _TIMES, _SHARE = 3, 0.01
+# A gradient that is zero but for rounding, as that of the keys' bias is, may be off by this share of the largest.
+_ROUNDING = 1e-6
+
+
+def enable_fast_step(model: Any, z_loss: float = 0.0, compile: bool = False) -> None:
+    if hasattr(model, "enable_fast_training"):
+        model.enable_fast_training(z_loss=z_loss, compile=compile)
+    else:
+        use_short_head(model, z_loss, compile)
 
 
 def _outer_rows(batch: Batch) -> Batch:
@@ -30,6 +42,11 @@ def _without_inner_labels(batch: Batch) -> Batch:
     labels = batch["labels"].clone()
     labels[1:-1] = IGNORE_INDEX
     return batch | {"labels": labels}
+
+
+def _allowed_errors(exact: Outcome, usual: Outcome) -> Outcome:
+    least = _ROUNDING * torch.stack([each.norm() for each in exact.values()])[1:].max()
+    return {name: _TIMES * (usual[name] - it).norm() + _SHARE * it.norm() + least for name, it in exact.items()}
 
 
 class StepCheck:
@@ -48,8 +65,9 @@ class StepCheck:
     def _stand_in(self, dropout: float, dtype: torch.dtype) -> Iterator[Any]:
         """Two blocks of each stack, with the same weights each time. The run's random numbers are not touched."""
         config, device = deepcopy(self.model.config), self.args.device
-        config.num_layers, config.num_decoder_layers = min(config.num_layers, 2), min(config.num_decoder_layers, 2)
-        config.dropout_rate = dropout
+        for name in filter(partial(hasattr, config), ("num_hidden_layers", "num_decoder_layers")):
+            setattr(config, name, min(getattr(config, name), 2))
+        config.update({name: dropout for name in LIVE_OVERRIDES if hasattr(config, name)})
         plain = next(base for base in type(self.model).__mro__ if base.__module__.startswith("transformers.models."))
         with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
             with torch.device(device):
@@ -59,7 +77,7 @@ class StepCheck:
     def _outcome(self, model: Any, batch: Batch, dtype: torch.dtype | None) -> Outcome:
         device = self.args.device
         with torch.autocast(device.type, dtype, enabled=dtype is not None):
-            loss = model(**{name: each.to(device) for name, each in batch.items()}).loss
+            loss = model(**{name: each.to(device) for name, each in batch.items()})["loss"]
         names, weights = zip(*model.named_parameters())
         gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
         found = {"the loss": loss.detach()} | {f"the gradient of {name}": each for name, each in zip(names, gradients)}
@@ -75,14 +93,11 @@ class StepCheck:
             exacts = [self._outcome(model, batch, None) for batch in few]
             afterwards.close()
             usuals = (self._outcome(model.to(self.weight_dtype), batch, self.mixed_dtype) for batch in few)
-            return [
-                (exact, {name: _TIMES * (usual[name] - it).norm() + _SHARE * it.norm() for name, it in exact.items()})
-                for exact, usual in zip(exacts, usuals)
-            ]
+            return [(exact, _allowed_errors(exact, usual)) for exact, usual in zip(exacts, usuals)]
 
     def _fast_outcomes(self, dropout: float, compile: bool) -> list[Outcome]:
         with self._stand_in(dropout, self.weight_dtype) as model:
-            model.enable_fast_training(compile=compile)
+            enable_fast_step(model, compile=compile)
             # --auto_find_batch_size may yet lower the batch, and --fsdp shard the weights.
             with suppress(torch.OutOfMemoryError):
                 return [self._outcome(model, _without_inner_labels(each), self.mixed_dtype) for each in self.batches]
@@ -95,7 +110,7 @@ class StepCheck:
             for name, value in outcome.items():
                 if not (error := (value - exact[name]).norm()) <= allowed[name]:
                     raise ArithmeticError(f"{name} is off by {error / exact[name].norm():.0%}")
-        if dropout := self.model.config.dropout_rate:
+        if dropout := getattr(self.model.config, "dropout_rate", 0):
             # Other kernels, whose masks cannot be compared with the ordinary step's.
             for outcome in self._fast_outcomes(dropout, compile):
                 if wrong := [name for name, value in outcome.items() if not value.isfinite().all()]:

@@ -38,12 +38,11 @@ from ..folder.record import RunRecord
 from ..folder.uploads import Uploads
 from ..job import Job
 from ..model.carried_code import carry_code, read_code
-from ..model.operations import COUNTED_TYPES, Operations, peak_of_run
+from ..model.operations import COUNTED_TYPES, operations_of, peak_of_run
 from ..report.log_lines import Bars, LogLines
 from ..settings.batch_size import split_step
 from ..settings.plan import Plan
 from ..settings.user_code import remember_consent
-from ..tuned_init.t5 import has_t5_blocks
 from .callbacks import AfterSave, AfterStep, non_finite_guard
 from .evaluation import DenoisingTrainer
 from .experts import using_every_expert
@@ -89,7 +88,7 @@ class PretrainingTrainer(DenoisingTrainer):
 
     def __init__(self, job: Job, plan: Plan, text: PreparedText, model: Any, callbacks: list[TrainerCallback]) -> None:
         self.job, self.plan, self.text, self.objective, self.given_model = job, plan, text, text.objective, model
-        begun = job.start.record
+        begun, self.predicts = job.start.record, plan.family.architecture.predicts
         self.record = replace(begun, plan=begun.plan | dict(plan.chosen), trained_text=text.trained_lists)
         self.signals, self._bars, self._has_folder = Signals(), Bars(), False
         self._position: OrderPosition | None = None
@@ -124,9 +123,9 @@ class PretrainingTrainer(DenoisingTrainer):
             self.add_callback(self._bars)
         self._resume_changes = _FlagChanges()
         self._uploads = Uploads(job.folder, str(self.hub_model_id), args)
-        is_counted = plan.model_type in COUNTED_TYPES and has_t5_blocks(model)
-        self._operations = Operations.of(model) if is_counted else None
-        if plan.run.peak_tflops and not is_counted:
+        is_exact = plan.model_type in COUNTED_TYPES or plan.family.head
+        self._operations = operations_of(model, plan.model_type, plan.objective.mlm_probability) if is_exact else None
+        if plan.run.peak_tflops and not self._operations:
             raise ValueError(f"The operations of {type(model).__name__} are not counted. Drop --peak_tflops.")
 
     def create_accelerator_and_postprocess(self) -> None:
@@ -294,6 +293,13 @@ class PretrainingTrainer(DenoisingTrainer):
         if self._ask_others()[0]:
             raise Preempted
         return super().prediction_step(*args, **kwargs)
+
+    def _score(self, model: nn.Module, inputs: dict[str, Any], prefix: str = "") -> tuple[Any, ...]:
+        if not hasattr(self.given_model, "short_head"):
+            return super()._score(model, inputs, prefix)
+        given = {name: inputs[prefix + name] for name in ("input_ids", "attention_mask")}
+        scores = model(**given, labels=inputs["labels"], by_token=True)
+        return scores["nats"], scores["guesses"], None
 
     def _count_tokens(self) -> int:
         return self._earlier_tokens + self.tokens_trained

@@ -12,12 +12,18 @@ import torch
 
 from ..families import plain_outline
 from .bart import has_bart_layers, tune_bart
+from .bert import has_bert_layers, tune_bert
 from .counterparts import Tensors, find_counterparts, tensors_of
 from .t5 import has_t5_blocks, tune_t5
 from .t5gemma import has_t5gemma_layers, tune_t5gemma
 
 
-_TUNINGS = {has_t5_blocks: tune_t5, has_bart_layers: tune_bart, has_t5gemma_layers: tune_t5gemma}
+_TUNINGS = {
+    has_t5_blocks: tune_t5,
+    has_bart_layers: tune_bart,
+    has_t5gemma_layers: tune_t5gemma,
+    has_bert_layers: tune_bert,
+}
 
 
 def _tuning(model: Any) -> Callable[[Any, torch.Generator], None] | None:
@@ -93,8 +99,9 @@ class TunedStart:
 
 def tune_initial_values(model: Any, seed: int = 0) -> list[str]:
     """
-    Replaces some of the initial values of a new T5, mT5, umT5, LongT5, Switch Transformer, BART, mBART or T5Gemma, with
-    those of `seed`. Returns the names of the parameters that only this variant has, and that keep their values.
+    Replaces some of the initial values of a new T5, mT5, umT5, LongT5, Switch Transformer, BART, mBART, T5Gemma, BERT,
+    RoBERTa or BigBird, with those of `seed`. Returns the names of the parameters that only this variant has, and that
+    keep their values.
 
     Only values change, so the model stays one that any release loads.
     """

@@ -12,13 +12,11 @@ from torch import nn
 
 from ...models.bart.modeling_bart import BartModel
 from ...models.mbart.modeling_mbart import MBartModel
-from .parts import draw, head_sharpness, head_sides, projects_plainly
+from .parts import draw, head_sharpness, head_sides, look_near, position_waves, projects_plainly, waves_at
 
 
 # The embeddings' size, times the square root of the width.
 _EMBEDDING = 1.0
-# The positions are waves, from the first to the second of these in radians a token.
-_FASTEST, _SLOWEST = 2.0, 0.02
 # The score of the place that the sharpest heads look at. That of a distant one is near 0.
 _ENCODER_PEAK, _DECODER_PEAK = 16.0, 4.8
 # The standard deviations of cross-attention's scores for tokens that differ, and for positions that do.
@@ -45,21 +43,16 @@ def has_bart_layers(model: Any) -> bool:
 
 
 def _look_near(attention: Any, waves: torch.Tensor, position: slice, is_decoder: bool) -> None:
-    """Keys are positions, and a query is its position turned to the neighbour's. The decoder's is not turned."""
-    heads, size = attention.num_heads, 2 * len(waves)
+    """The decoder's heads look at their own place."""
+    heads = attention.num_heads
     peaks = (_DECODER_PEAK if is_decoder else _ENCODER_PEAK) * head_sharpness(heads, is_decoder)
-    for head, (peak, side) in enumerate(zip(peaks, head_sides(heads) * (not is_decoder))):
-        cos, sin = (side * waves).cos().diag(), (side * waves).sin().diag()
-        turn = torch.cat([torch.cat([cos, -sin], 1), torch.cat([sin, cos], 1)])
-        gain, first = (peak / (size * attention.scaling)) ** 0.5, head * attention.head_dim
-        attention.k_proj.weight[first : first + size, position].copy_(gain * torch.eye(size))
-        attention.q_proj.weight[first : first + size, position].copy_(gain * turn)
+    look_near(attention.q_proj, attention.k_proj, waves, position, peaks, head_sides(heads) * (not is_decoder))
 
 
 def tune_bart(model: Any, generator: torch.Generator) -> None:
     encoder, decoder, size = model.model.encoder, model.model.decoder, _slice_width(model)
     token, position, previous = (slice(index * size, (index + 1) * size) for index in range(3))
-    waves = _FASTEST * (_SLOWEST / _FASTEST) ** torch.linspace(0, 1, size // 2)
+    waves = position_waves(size)
 
     table = draw(encoder.embed_tokens.weight, _EMBEDDING, generator)
     table[:, position] = table[:, previous] = 0
@@ -70,9 +63,8 @@ def tune_bart(model: Any, generator: torch.Generator) -> None:
 
     for stack, kept in ((encoder, previous.stop), (decoder, position.stop)):
         positions = stack.embed_positions.weight.zero_()
-        angles = torch.arange(len(positions))[:, None] * waves
         height = getattr(stack.embed_tokens, "embed_scale", 1.0) * _EMBEDDING * (2 / table.shape[1]) ** 0.5
-        positions[:, position].copy_(height * torch.cat([angles.cos(), angles.sin()], 1))
+        positions[:, position].copy_(height * waves_at(len(positions), waves))
         for name, module in stack.layers.named_modules():
             if name.endswith(("out_proj", "fc2")) and isinstance(module, nn.Linear):
                 module.weight[:kept] = 0
