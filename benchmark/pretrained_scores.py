@@ -12,6 +12,7 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 from common import hardware, stock_env
 from datasets import Dataset
@@ -33,7 +34,7 @@ def stock_loss(args: argparse.Namespace, name: str) -> float:
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     ids = [each for row in tokenizer(articles(args, "validation"), verbose=False)["input_ids"] for each in row]
-    rows = [{"input_ids": ids[start : start + LENGTH]} for start in range(0, count * LENGTH, LENGTH)]
+    rows: Any = [{"input_ids": ids[start : start + LENGTH]} for start in range(0, count * LENGTH, LENGTH)]
     loader = transformers.AutoModelForMaskedLM if is_masked else transformers.AutoModelForCausalLM
     collator = transformers.DataCollatorForLanguageModeling(tokenizer, mlm=is_masked)
     trainer = transformers.Trainer(
@@ -60,7 +61,10 @@ def main() -> None:
         command = [sys.executable, *sys.argv, "--stock", name]
         stock = float(subprocess.check_output(command, env=stock_env(), text=True).splitlines()[-1])
         folder, rows = args.output_dir / name.rpartition("/")[2], MODELS[name][1]
-        shared = {"train_dataset": articles(args, "train"), "eval_dataset": articles(args, "validation")}
+        shared: dict[str, Any] = {
+            "train_dataset": articles(args, "train"),
+            "eval_dataset": articles(args, "validation"),
+        }
         shared |= {"max_seq_length": LENGTH, "save_strategy": "no", "disable_tqdm": True}
         with contextlib.redirect_stdout(sys.stderr):
             ours = transformers.pretrain(

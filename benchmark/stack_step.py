@@ -73,7 +73,11 @@ def measure(case: Case, steps: int, folder: str) -> dict[str, Any]:
     sizes = {"hidden_size": case.width, "num_hidden_layers": case.layers, "num_attention_heads": case.width // 64}
     ids = {"pad_token_id": 0, "bos_token_id": 2, "eos_token_id": 3, "vocab_size": case.vocabulary}
     config = transformers.AutoConfig.for_model(case.model_type, **sizes, **ids, intermediate_size=4 * case.width)
-    flags = {"output_dir": f"{folder}/run", "per_device_train_batch_size": case.rows, "max_steps": steps + WARM_UP}
+    flags: dict[str, Any] = {
+        "output_dir": f"{folder}/run",
+        "per_device_train_batch_size": case.rows,
+        "max_steps": steps + WARM_UP,
+    }
     flags |= {"save_strategy": "no", "bf16": torch.cuda.is_available()}
     is_masked, clock = case.model_type != "gpt2", Clock()
     model = (transformers.AutoModelForMaskedLM if is_masked else transformers.AutoModelForCausalLM).from_config(config)

@@ -61,6 +61,8 @@ RECIPES: dict[str, dict[str, Any]] = {
     "vocabulary-8000": {"vocab_size": 8000, "max_steps": 2400},
     "t5-tokenizer": {"tokenizer_name": T5_SMALL, "max_steps": 1000},
 }
+# Of about that size. It only classifies, so name it first, which gives it its own control, and name its tasks.
+RECIPES["bert"] = {"objective": "mlm", "max_steps": 7000, "max_seq_length": 64, "per_device_train_batch_size": 16}
 
 
 def banking_rows(folder: Path) -> dict[str, list[dict[str, str]]]:
@@ -93,13 +95,17 @@ def task_rows(folder: Path) -> dict[str, list[dict[str, str]]]:
 def pretrained(args: argparse.Namespace, recipe: str, language: str) -> str:
     folder = args.data / ("nerkor-hu-text" if language == "hu" else "wikipedia-en")
     flags = RECIPES[recipe] | ({"max_steps": args.max_steps} if args.max_steps else {})
-    if recipe != "small" and not flags.keys() & {"vocab_size", "tokenizer_name"}:
-        flags["tokenizer_name"] = pretrained(args, "small", language)
-    sizes = {"d_model": args.width, "num_heads": args.width // 32, "d_ff": 3 * args.width}
-    sizes |= {"vocab_size": flags.pop("vocab_size")} if "vocab_size" in flags else {}
+    if recipe == "bert":
+        sizes = {"hidden_size": args.width, "num_attention_heads": args.width // 32, "vocab_size": 4000}
+        sizes |= {"intermediate_size": 4 * args.width, "num_hidden_layers": 4}
+    else:
+        if recipe != "small" and not flags.keys() & {"vocab_size", "tokenizer_name"}:
+            flags["tokenizer_name"] = pretrained(args, "small", language)
+        sizes = {"d_model": args.width, "num_heads": args.width // 32, "d_ff": 3 * args.width}
+        sizes |= {"vocab_size": flags.pop("vocab_size")} if "vocab_size" in flags else {}
+        flags["recipe"] = "small"
     with contextlib.redirect_stdout(sys.stderr):
         return pretrain(
-            recipe="small",
             train_dataset=Dataset.from_parquet(str(folder / "train.parquet")).to_dict()["text"][:ARTICLES],
             validation_file=folder / "validation.parquet",
             max_eval_samples=256,

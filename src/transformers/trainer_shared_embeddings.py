@@ -27,9 +27,11 @@ def hide_shared_embeddings(accelerator: Any, model: nn.Module) -> ExitStack:
 
     Under FSDP2, accelerate shards the two embeddings that the model names apart from the rest, and torch refuses a
     weight that is in two groups. While the model names none, they stay in the root's group with all that shares them.
+    So they do for a model whose `reads_output_weight` is set, because its loss does not call that layer.
     """
     hidden = ExitStack()
-    if getattr(accelerator, "is_fsdp2", False) and _has_shared_embeddings(model):
+    is_fsdp2 = getattr(accelerator, "is_fsdp2", False)
+    if is_fsdp2 and (getattr(model, "reads_output_weight", False) or _has_shared_embeddings(model)):
         for name in _GETTERS - vars(model).keys():
             setattr(model, name, lambda: None)
             hidden.callback(delattr, model, name)

@@ -19,14 +19,25 @@ import sys
 from pathlib import Path
 
 import pytest
+import sentencepiece
 import write_flags_page
 from accelerate.state import AcceleratorState
 from composer.patches import exported_patches, with_needs
 from exporter.pages import FENCE, headings
 from torch.distributed.run import get_args_parser
 
-from transformers import AutoModelForSeq2SeqLM, AutoTokenizer, BartConfig, T5Config, train_t5_tokenizer
+from tests.pretraining.families_helper import STACKS
+from transformers import (
+    AutoModelForSeq2SeqLM,
+    AutoTokenizer,
+    BartConfig,
+    BertConfig,
+    BertForMaskedLM,
+    T5Config,
+    train_t5_tokenizer,
+)
 from transformers.cli.transformers import app
+from transformers.pretraining.families import family_of, saved_type
 from transformers.testing_utils import slow
 
 
@@ -99,6 +110,11 @@ def folder(tmp_path, monkeypatch, stand_ins):
     write("corpus/a.jsonl.gz", [json.dumps({"text": line}) for line in text(400)])
     for name in ("train.jsonl", "test.jsonl"):
         write(name, [json.dumps({"input": line, "target": line.split()[0]}) for line in text(4)])
+    for name in ("labelled.jsonl", "labelled-test.jsonl"):
+        write(name, [json.dumps({"input": line, "target": str(index % 2)}) for index, line in enumerate(text(8))])
+    for name in "bcd":
+        write(f"corpus/{name}.txt", text(20))
+    sentencepiece.SentencePieceTrainer.train(input="corpus.txt", model_prefix="my", vocab_size=80, minloglevel=2)
     for name, subset in {"Salesforce/wikitext": "wikitext-103-raw-v1", "allenai/c4": "en"}.items():
         splits = [{"split": split, "path": f"{split}.txt"} for split in ("train", "validation")]
         write(
@@ -117,6 +133,9 @@ def folder(tmp_path, monkeypatch, stand_ins):
     BartConfig(vocab_size=300, d_model=16, encoder_ffn_dim=16, decoder_ffn_dim=16).save_pretrained(
         "facebook/bart-base"
     )
+    bert = BertConfig(vocab_size=200, hidden_size=12, intermediate_size=8, num_hidden_layers=1)
+    for part in (BertForMaskedLM(bert), tokenizer):
+        part.save_pretrained("google-bert/bert-base-uncased")
     yield tmp_path
     for name in [name for name in sys.modules if name.startswith("transformers_modules")]:
         del sys.modules[name]
@@ -173,6 +192,8 @@ def pretrain(page, words, run):
     tiny = [] if only_scores else ["--max_steps", str(steps)]
     if not (resumed or only_scores):
         tiny += ["--max_seq_length", "32", "--max_eval_samples", "8", "--disable_tqdm", "true"]
+    if family := STACKS.get(value_of("--model_type", words)):
+        tiny += ["--config_overrides", f"{value_of('--config_overrides', words, '')},{family['config_overrides']}"]
     if not any(word.startswith("--") or word.endswith(".yaml") for word in words):
         tiny += ["--demonstration", "reference"]
     output = resumed or value_of("--output_dir", words)
@@ -194,7 +215,8 @@ def pretrain(page, words, run):
     else:
         assert json.loads((output / "trainer_state.json").read_bytes())["global_step"] == steps
         trust = {"trust_remote_code": "--model_class" in words}
-        model = AutoModelForSeq2SeqLM.from_pretrained(output, **trust)
+        kind = family_of(saved_type(json.loads((output / "config.json").read_bytes()))).architecture
+        model = kind.auto_class.from_pretrained(output, **trust)
         assert len(AutoTokenizer.from_pretrained(output, **trust)) <= model.config.vocab_size
         assert all(weight.isfinite().all() for weight in model.parameters())
 
@@ -239,7 +261,7 @@ def follow(page, words, capsys):
         run_here(page, words)
         printed = capsys.readouterr().out
         # A model of BART's objective writes the whole text anew.
-        assert printed.endswith("\n") if "<mask>" in words[3] else re.search(r"(The|returns) ?\[.*\]", printed)
+        assert printed.endswith("\n") if "<mask>" in words[3] else re.search(r"(?s)(The|returns) ?\[.*\]", printed)
     elif words[1].endswith("train_t5_tokenizer.py"):
         run_here(page, words)
         tokenizer = AutoTokenizer.from_pretrained(value_of("--output_dir", words))

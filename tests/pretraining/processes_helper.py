@@ -51,6 +51,8 @@ def run_each(commands, node_folders=()):
         watcher = SignalsLastRank(flags.pop("signal_at", None), flags.pop("signal", signal.SIGTERM))
         with (
             patch("gc.collect"),
+            # So that a tiny causal model's loss is chunked too.
+            patch("transformers.pretraining.model.short_head._MOST_KEPT_LOGITS", 0),
             # Some CPUs would orthogonalize in bfloat16, which rounds far more.
             patch("transformers.optimization_muon._working_dtype", lambda _: torch.float32),
             patch("transformers.pretraining.stages.plot_loss", lambda _, path, *__: Path(path).touch()),

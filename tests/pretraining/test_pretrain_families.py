@@ -37,7 +37,10 @@ class FamiliesTest(PretrainCase):
         return self.call(**{**SHORT, **FAMILIES[family], "train_file": "corpus.txt", **changes})
 
     def learns_and_resumes(self, family, objective):
-        run = self.train(family, objective=objective, max_steps=8, save_steps=4, logging_steps=1, eval_on_start=True)
+        # Few of a masked row's tokens have a label.
+        rows = {"per_device_train_batch_size": 16} if objective == "mlm" else {}
+        flags = {"objective": objective, "max_steps": 8, "save_steps": 4, "logging_steps": 1, "eval_on_start": True}
+        run = self.train(family, **flags, **rows)
         untrained, first, *_ = read("out/trainer_state.json")["log_history"]
         self.assertAlmostEqual(first["loss"], math.log(len(run.tokenizer)), delta=1.2)
         self.assertLess(run.metrics["eval_loss"], untrained["eval_loss"] - 0.005)

@@ -122,6 +122,7 @@ class ProcessesTest(ProcessesCase):
     def test_every_family_sharded_under_each_optimizer_in_turn(self):
         optimizers = cycle(["adafactor", "adamw_rms", "muon"])
         runs = {name: steady(name, optim) for name, optim in zip(FAMILIES, optimizers)}
+        runs |= {f"ordinary-{name}": steady(name, "muon") | {"fast_training": False} for name in ("bert", "gpt2")}
         self.check_moves(runs, 2, 2, {"fsdp": True}, {"fsdp": True}, 1e-3)
 
     @parameterized.expand(

@@ -11,7 +11,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.nn.parallel import replicate
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.pretraining.families_helper import ENCODER_DECODERS, FAMILIES, OBJECTIVES, STACKS, each_family
+from tests.pretraining.families_helper import FAMILIES, OBJECTIVES, each_family, objectives_of
 from tests.pretraining.gpu_helper import gpu_defaults
 from tests.pretraining.pretrain_helper import MODEL, SHORT, PretrainCase, StepSeen, read, weights, write_corpus
 from tests.pretraining.processes_helper import PORTABLE, ProcessesCase, run_each, without_dropout
@@ -196,13 +196,13 @@ class FamiliesTest(PretrainCase):
 
     @slow
     def test_masked_and_causal_models_train_and_resume_sharded(self):
-        self.check_sharded([pair for pair in each_family() if pair[0] in STACKS])
+        self.check_sharded([("big_bird", "mlm"), ("llama", "causal_lm")])
 
-    @parameterized.expand(OBJECTIVES)
+    @parameterized.expand([*OBJECTIVES, "mlm", "causal_lm"])
     @slow
     @pytest.mark.sweep
     def test_each_with_every_objective(self, objective):
-        self.check_sharded([(family, objective) for family in ENCODER_DECODERS])
+        self.check_sharded([(family, objective) for family in FAMILIES if objective in objectives_of(family)])
 
     @slow
     def test_a_sharded_run_reuses_what_the_check_compiled(self):

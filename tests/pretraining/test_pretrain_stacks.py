@@ -2,6 +2,7 @@
 
 import math
 from pathlib import Path
+from pydoc_data.topics import topics
 from unittest.mock import patch
 
 import numpy as np
@@ -37,7 +38,10 @@ from transformers.modeling_outputs import CausalLMOutput
 from transformers.models.big_bird.modeling_big_bird import BigBirdSelfAttention
 from transformers.pretraining.fill import fill
 from transformers.pretraining.model import short_head
+from transformers.pretraining.objectives.base import make_batch
+from transformers.pretraining.objectives.mlm import MaskedLM
 from transformers.pretraining.tuned_init import tune_initial_values
+from transformers.testing_utils import slow
 
 
 SIZES = {
@@ -337,3 +341,25 @@ class FillTest(StacksCase):
         self.assertEqual(filled.replace("[", "", 1)[:-1], tokenizer.decode(ids, skip_special_tokens=True))
         self.assertTrue(fill("out", "", max_new_tokens=99).endswith("]"))
         self.assertRaises(ValueError, fill, "out", "! " * 32)
+
+
+@slow
+class RealWeightsTest(StacksCase):
+    @parameterized.expand([("google-bert/bert-base-uncased", "[MASK]"), ("distilbert/distilgpt2", "")])
+    def test_our_row_is_the_models_own_and_training_on_it_lowers_the_loss(self, name, blank):
+        tokenizer = AutoTokenizer.from_pretrained(name)
+        text = " ".join(topics["objects"].split()[20:70])
+        ids = tokenizer(text, return_tensors="pt").input_ids
+        # The row is then just what the tokenizer makes of the text.
+        flags = {"train_dataset": [f"{text} again"] * 9, "eval_dataset": [text], "max_seq_length": ids.shape[1]}
+        run = self.call(name, **SHORT | flags | {"max_steps": 2, "save_strategy": "no"}, eval_on_start=True)
+        batch = {"input_ids": ids, "labels": ids}
+        if blank:
+            batch = make_batch(MaskedLM(tokenizer), ids[:, 1:-1], np.random.default_rng(0))
+            self.assertTrue(torch.equal(batch["input_ids"].where(batch["labels"] < 0, batch["labels"]), ids))
+        loss = type(run.model).from_pretrained(name)(**batch).loss.item()
+        self.assertAlmostEqual(read("out/trainer_state.json")["log_history"][0]["eval_loss"], loss, places=3)
+        self.assertLess(run.metrics["eval_loss"], loss)
+        self.assertIn(
+            "states", fill("out", f"The president of the United {blank}" + " of America." * bool(blank)).lower()
+        )

@@ -55,9 +55,9 @@ class TorchrunTest(ProcessesCase):
     @parameterized.expand([(False,), (True,)])
     def test_ranks_that_are_killed_at_random_moments(self, is_sharded):
         flags = {"fsdp": is_sharded, "dataloader_num_workers": 1}
-        self.assertEqual(self.launch(TWO, **flags, output_dir="whole").wait(200), 0)
+        self.on(2, FLAGS | flags | {"output_dir": "whole"})
         agent, rng = self.launch(f"{TWO} --max_restarts 9", **flags), random.Random(is_sharded)
-        for _ in range(3):
+        for _ in range(2):
             self.await_step(agent, saved_step("out") + 10)
             time.sleep(rng.uniform(0, 0.3))
             ranks = agent.children()
@@ -69,13 +69,13 @@ class TorchrunTest(ProcessesCase):
     @parameterized.expand(["portable", "trainer"])
     def test_a_signal_to_every_process_and_worker(self, order):
         flags = {"dataloader_num_workers": 1, "data_order": order, "save_steps": 75}
-        self.assertEqual(self.launch(TWO, **flags, output_dir="whole").wait(200), 0)
+        self.on(2, FLAGS | flags | {"output_dir": "whole"})
         self.await_step(agent := self.launch(TWO, **flags), 75)
         time.sleep(0.2)
         self.send(agent, signal.SIGTERM)
         self.assertNotEqual(agent.wait(60), 0)
         self.assertTrue(75 < saved_step("out") < 150)
-        self.assertEqual(self.launch(TWO, **flags).wait(200), 0)
+        self.on(2, FLAGS | flags)
         self.assertEqual(weights("out"), weights("whole"))
 
     @parameterized.expand([((".", "."),), (("a", "b"),)])

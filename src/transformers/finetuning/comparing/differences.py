@@ -5,7 +5,7 @@ from typing import Any
 
 from ...pretraining.settings.flags import Flags, spell, without
 from ..pretraining_facts import recipe_of
-from ..task import FLAWS
+from ..tasks.base import FLAWS
 from .contenders import Contender
 
 

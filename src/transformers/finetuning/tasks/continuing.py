@@ -19,6 +19,8 @@ _ARROW = " =>"
 class ContinuingTrainer(Seq2SeqTrainer):
     """It predicts what the model writes after each row's tokens that have no label."""
 
+    model: Any
+
     def prediction_step(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         inputs, loss = self._prepare_inputs(inputs), None
         is_prompt = inputs["attention_mask"] > 0

@@ -30,7 +30,11 @@ from .tokenizer_file import tokenizer_from_file
 _FIT_CHARACTERS = 100_000
 _T5_TOKENS = TokenLayout({"pad": "<pad>", "eos": "</s>"}, "$A {eos}", "$A {eos} $B {eos}")
 # The special tokens that each kind of model needs: one of each tuple.
-_NEEDED = {ENCODER_DECODER: [("eos",), ("pad",)], ENCODER: [("sep", "eos"), ("pad",)], DECODER: [("eos",)]}
+_NEEDED: dict[Any, list[tuple[str, ...]]] = {
+    ENCODER_DECODER: [("eos",), ("pad",)],
+    ENCODER: [("sep", "eos"), ("pad",)],
+    DECODER: [("eos",)],
+}
 
 
 def _layout(settings: Settings) -> TokenLayout | None:

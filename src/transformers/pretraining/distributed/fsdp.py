@@ -8,6 +8,7 @@ import torch
 from accelerate import PartialState
 from accelerate.utils import DistributedType, FullyShardedDataParallelPlugin
 
+from ...modeling_layers import GradientCheckpointingLayer
 from ..console import warn
 
 
@@ -23,6 +24,14 @@ def set_up_fsdp(trainer: Any) -> None:
         trainer.is_fsdp_enabled = True
     if not trainer.accelerator.is_fsdp2:
         return
+    if not trainer.given_model.config.is_encoder_decoder and not state.fsdp_plugin.transformer_cls_names_to_wrap:
+        # BERT names its embeddings as a unit, which cannot be apart from its tied head. BigBird names none.
+        layers = {
+            type(each).__name__
+            for each in trainer.given_model.modules()
+            if isinstance(each, GradientCheckpointingLayer)
+        }
+        state.fsdp_plugin.transformer_cls_names_to_wrap = sorted(layers) or None
     if state.fsdp_plugin.activation_checkpointing:
         # accelerate's would draw other dropout masks when it computes a block again.
         state.fsdp_plugin.activation_checkpointing, args.activation_checkpointing = False, True

@@ -35,7 +35,7 @@ from ..folder.record import RunRecord
 from ..settings.arguments import ModelArguments
 from ..settings.flags import LIVE_OVERRIDES, parse_overrides
 from .config import all_configs, override
-from .short_head import ATTRIBUTES as SHORT_HEAD_ATTRIBUTES
+from .short_head import drop_short_head
 from .token_ids import configure_for
 
 
@@ -239,11 +239,12 @@ def left_ordinary(model: Any) -> Iterator[None]:
     Afterwards `model` returns its logits again, and computes in its own precision. Another Trainer will also prepare
     it anew: accelerate would not wrap it for several processes a second time.
     """
-    changed = ("fast_training", *SHORT_HEAD_ATTRIBUTES)
+    changed = ("fast_training", "returns_mean_loss", "forward")
     own = {name: vars(model)[name] for name in changed if name in vars(model)}
     try:
         yield
     finally:
+        drop_short_head(model)
         for name in (*changed, "_original_forward", "_is_accelerate_prepared"):
             vars(model).pop(name, None)
         vars(model).update(own)

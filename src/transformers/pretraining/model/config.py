@@ -64,11 +64,11 @@ def _overridden(config: PreTrainedConfig, overrides: dict[str, str]) -> dict[str
     return {name: value for name, value in config.to_dict().items() if name not in stale} | unset | parts
 
 
-def _usual_head_sizes(config: PreTrainedConfig) -> dict[str, int]:
+def _usual_head_sizes(config: Any) -> dict[str, int]:
     """What Llama and its kin work out, unless they are told otherwise."""
-    width, heads = (getattr(config, name, None) for name in ("hidden_size", "num_attention_heads"))
-    is_known = isinstance(width, int) and isinstance(heads, int)
-    return {"head_dim": width // max(heads, 1), "num_key_value_heads": heads} if is_known else {}  # type: ignore[operator, type-var, dict-item]
+    width, heads = (getattr(config, name, 0) for name in ("hidden_size", "num_attention_heads"))
+    is_known = not config.is_encoder_decoder and isinstance(width, int) and isinstance(heads, int) and heads > 0
+    return {"head_dim": width // heads, "num_key_value_heads": heads} if is_known else {}
 
 
 def override(config: PreTrainedConfig, overrides: dict[str, str]) -> PreTrainedConfig:
@@ -76,15 +76,13 @@ def override(config: PreTrainedConfig, overrides: dict[str, str]) -> PreTrainedC
     `config` with the `overrides`, and with all that derives from them. A name holds for each part that has it, and
     one such as `decoder.num_hidden_layers` for that part alone.
     """
+    if not overrides:
+        return config
+    usual = {name for name, size in _usual_head_sizes(config).items() if vars(config).get(name) == size}
     try:
-        usual = {} if config.is_encoder_decoder else _usual_head_sizes(config)
-        derived = [
-            name for name, size in usual.items() if getattr(config, name, None) == size and name not in overrides
-        ]
-        if not overrides:
-            return config
         values = _overridden(config, overrides)
-        return config.from_dict(values | {name: _usual_head_sizes(config)[name] for name in derived if name in values})
+        derived = {name: size for name, size in _usual_head_sizes(config).items() if name in usual - overrides.keys()}
+        return config.from_dict(values | derived)
     except StrictDataclassError as error:
         raise ValueError(f"--config_overrides makes a config that is not valid. {error}") from None
 

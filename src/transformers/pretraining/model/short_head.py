@@ -1,6 +1,7 @@
 """
 The fast step of a masked or a causal model, in which the logits of a batch are never all held. A masked model's head
-gets only the places that have a label, and a causal model's goes through the vocabulary in slices.
+gets only the places that have a label, and a causal model's goes through the vocabulary in slices. The GELU of
+GPT-2 and BigBird, which they spell out in eight operations, is taken in one.
 """
 
 import functools
@@ -13,6 +14,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from ...activations import NewGELUActivation
 from ...loss.loss_chunked import IGNORE_INDEX, chunked_cross_entropy, z_loss_of_logits
 from ...utils.cpu_memory import keep_freed_memory
 from ..families import family_of_config, plain_outline
@@ -21,8 +23,7 @@ from ..families import family_of_config, plain_outline
 # So few are not worth computing twice, as the chunked loss does.
 _MOST_KEPT_LOGITS = 2**23
 _SCORED_AT_ONCE = 2**24
-# What `use_short_head` sets on a model.
-ATTRIBUTES = ("short_head", "returns_mean_loss", "forward", "_replicate_for_data_parallel")
+_FUSED_GELU = functools.partial(F.gelu, approximate="tanh")
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ class ShortHead:
         if hidden.is_cpu and not torch.compiler.is_compiling():
             keep_freed_memory()
         weight = model.get_output_embeddings().weight
-        # FSDP gathers a head that it has wrapped by itself only when that is called.
+        # If a wrapping policy of the user's has sharded the head by itself, only a call gathers it.
         if self.is_causal and len(labels) * len(weight) > _MOST_KEPT_LOGITS and not hasattr(weight, "device_mesh"):
             compile = self.compile and not getattr(model, "_is_replica", False)
             return chunked_cross_entropy(hidden, weight, labels, self.z_loss, compile=compile)
@@ -121,11 +122,18 @@ def use_short_head(model: Any, z_loss: float = 0.0, compile: bool = False) -> No
     """
     family = family_of_config(model.config)
     model.short_head = ShortHead(family.head, family.architecture.predicts == "next", z_loss, compile)
-    model.returns_mean_loss = True
+    model.returns_mean_loss = model.reads_output_weight = True
     model.forward = MethodType(_with_short_head(type(model).forward), model)
     model._replicate_for_data_parallel = MethodType(_replicate, model)
+    for module in model.modules():
+        if type(module) is NewGELUActivation:
+            vars(module).setdefault("forward", _FUSED_GELU)
 
 
 def drop_short_head(model: Any) -> None:
-    for name in ATTRIBUTES if "short_head" in vars(model) else ():
-        delattr(model, name)
+    if "short_head" in vars(model):
+        del model.short_head, model.returns_mean_loss, model.reads_output_weight
+        del model.forward, model._replicate_for_data_parallel
+    for module in model.modules():
+        if vars(module).get("forward") is _FUSED_GELU:
+            del module.forward
