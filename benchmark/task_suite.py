@@ -62,7 +62,7 @@ RECIPES: dict[str, dict[str, Any]] = {
     "t5-tokenizer": {"tokenizer_name": T5_SMALL, "max_steps": 1000},
 }
 # Of about that size. It only classifies, so name it first, which gives it its own control, and name its tasks.
-RECIPES["bert"] = {"objective": "mlm", "max_steps": 7000, "max_seq_length": 64, "per_device_train_batch_size": 16}
+RECIPES["bert"] = {"objective": "mlm", "max_steps": 5000, "max_seq_length": 64, "per_device_train_batch_size": 16}
 
 
 def banking_rows(folder: Path) -> dict[str, list[dict[str, str]]]:

@@ -40,8 +40,8 @@ class TokenLayout:
         """Makes `tokenizer`, which has a token for each role, put them around a text."""
         tokens = {role: getattr(tokenizer, f"{role}_token") for role in self.roles}
         ids = [(each, tokenizer.convert_tokens_to_ids(each)) for each in dict.fromkeys(tokens.values())]
-        templates = (each.format(**tokens) for each in (self.single, self.pair))
-        tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(*templates, ids)
+        single, pair = (each.format(**tokens) for each in (self.single, self.pair))
+        tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(single, pair, ids)
         tokenizer.model_input_names = tokenizer.init_kwargs["model_input_names"] = self.input_names
 
 

@@ -32,7 +32,7 @@ def tokenizer_from_file(path: Path, layout: TokenLayout) -> tuple[TokenizersBack
             "wrote, or the folder of a saved tokenizer."
         ) from error
     tokenizer = TokenizersBackend.from_pretrained(str(path), clean_up_tokenization_spaces=False)
-    vocab, tokens = tokenizer.get_vocab(), {}
+    vocab, tokens = tokenizer.get_vocab(), dict[str, str]()
     for role, default in layout.roles.items():
         # RoBERTa's CLS and SEP are its BOS and EOS.
         twins = [tokens[other] for other in tokens if layout.roles[other] == default]

@@ -1,7 +1,7 @@
 """
 Tuned initial values for BERT, RoBERTa and BigBird. Their positions start as noise, so no head can look at a neighbour,
 and for thousands of steps they learn only which tokens are common. Here a slice of the width holds the position as
-waves, and half of the heads look near.
+waves, half of the heads look near, and what they see is passed on.
 """
 
 from typing import Any
@@ -17,6 +17,8 @@ from .parts import draw, head_sharpness, head_sides, look_near, position_waves, 
 
 # The score of the place that the sharpest heads look at. That of a distant one is near 0.
 _PEAK = 16.0
+# The variance that the attention of all layers together adds to a token's. BERT's own leaves next to no gradient.
+_PASSED_ON = 2.0
 
 
 def _slice_width(model: Any) -> int:
@@ -28,7 +30,8 @@ def has_bert_layers(model: Any) -> bool:
     if not isinstance(body := getattr(model, "base_model", None), (BertModel, RobertaModel, BigBirdModel)):
         return False
     kinds = {name.split(".", 3)[-1]: type(each) for name, each in body.named_modules()}
-    is_plain = all(kinds.get(f"attention.self.{name}") is nn.Linear for name in ("query", "key"))
+    names = ("self.query", "self.key", "self.value", "output.dense")
+    is_plain = all(kinds.get(f"attention.{name}") is nn.Linear for name in names)
     return is_plain and kinds.get("position_embeddings") is nn.Embedding and _slice_width(model) > 0
 
 
@@ -50,6 +53,9 @@ def tune_bert(model: Any, generator: torch.Generator) -> None:
     for layer in body.encoder.layer:
         attention = layer.attention.self
         look_near(attention.query, attention.key, waves, position, peaks, head_sides(heads))
+        values, output = attention.value.weight, layer.attention.output.dense.weight
+        values.copy_(draw(values, 1.0, generator))[:, position] = 0
+        output.copy_(draw(output, min(_PASSED_ON / len(body.encoder.layer), 1.0) ** 0.5, generator))
         for name, module in layer.named_modules():
             if name.endswith("output.dense") and isinstance(module, nn.Linear):
                 module.weight[position] = 0
