@@ -159,6 +159,15 @@ class BigBirdTest(StacksCase):
         self.assert_refused(advice, self.train, family=None, model_type="big_bird", max_seq_length=length)
         self.assertFalse(Path(".cache").exists())
 
+    def test_long_rows_are_taken_a_few_at_a_time(self):
+        write_corpus(count=4000)
+        flags = {"max_seq_length": 2048, "per_device_train_batch_size": None, "max_steps": 2, "save_steps": 1}
+        for more, tokens in (({}, 8 * 2), ({"total_batch_size": 4, "resume_from_checkpoint": "out/checkpoint-1"}, 12)):
+            run = self.train(
+                "big_bird", **flags, **more, config_overrides=f"{STACK},intermediate_size=8,num_hidden_layers=1"
+            )
+            self.assertEqual((self.watcher.args.train_batch_size, run.metrics["train_tokens"]), (2, tokens * 2048))
+
     def test_its_memory_grows_linearly(self):
         short_head.use_short_head(model := BigBirdForMaskedLM(AutoConfig.for_model("big_bird", **SIZES)))
         made = []
@@ -200,7 +209,8 @@ class TokenizerTest(StacksCase):
         for name in ("pad_token_id", "eos_token_id", "sep_token_id"):
             self.assertEqual(getattr(config, name, getattr(tokenizer, name)), getattr(tokenizer, name))
         if family == "roberta":
-            AutoModelForMaskedLM.from_pretrained("out")(torch.full((1, 512), 5))
+            inputs = tokenizer("abc " * 600, truncation=True, return_tensors="pt")
+            self.assertEqual(AutoModelForMaskedLM.from_pretrained("out")(**inputs).logits.shape[1], 512)
 
     def test_another_file_is_refused(self):
         self.assert_refused("SentencePiece", self.train, family="bert", tokenizer_name="corpus.txt")
@@ -251,6 +261,14 @@ class Recurrent(PreTrainedModel):
         return CausalLMOutput(nn.functional.cross_entropy(logits[:, :-1].mT, labels[:, 1:]), logits)
 
 
+class Seq2Seq(Recurrent):
+    config_class = BertConfig
+
+    def forward(self, input_ids, labels, attention_mask=None):
+        logits = self.head(self.cell(self.table(labels.roll(1, 1)), self.cell(self.table(input_ids))[1])[0])
+        return CausalLMOutput(nn.functional.cross_entropy(logits.mT, labels), logits)
+
+
 class EveryOther(Objective):
     def lengths(self, input_length):
         return input_length, input_length
@@ -283,6 +301,11 @@ class OtherModelsTest(StacksCase):
         flags = {"model_class": Recurrent, "config_name": "config"}
         self.assert_refused("--objective", self.train, family=None, **flags)
         self.assertIn("eval_perplexity", self.learns_and_resumes(**flags, objective="causal_lm").metrics)
+
+    def test_an_encoder_decoder_whose_config_derives_from_berts_stays_one(self):
+        BertConfig(is_encoder_decoder=True, **SIZES).save_pretrained("config")
+        self.train(None, model_class=Seq2Seq, config_name="config", max_steps=1)
+        self.assertEqual(read("out/run_flags.json")["plan"]["objective"], "span")
 
     def test_a_head_of_ones_own_is_given_whole_rows(self):
         self.train("bert", model_class=MixingHead)

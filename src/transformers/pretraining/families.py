@@ -187,9 +187,13 @@ def saved_type(config: dict) -> str:
     return config.get(LIBRARY_TYPE_KEY) or config.get("model_type", "")
 
 
-def type_of(config: PreTrainedConfig) -> str:
-    """Its `library_type`. A config that is all the user's own has been told which to count as."""
-    return library_type(type(config), getattr(config, LIBRARY_TYPE_KEY, "t5"))
+def type_of(config: PreTrainedConfig, default: str = "t5") -> str:
+    """
+    Its `library_type`, or the one that it has been told to count as. An encoder-decoder of the user's own counts as T5,
+    even if its config derives from, say, BERT's.
+    """
+    name = library_type(type(config), getattr(config, LIBRARY_TYPE_KEY, default))
+    return "t5" if config.is_encoder_decoder and family_of(name).architecture is not ENCODER_DECODER else name
 
 
 def is_classifier(model_class: type) -> bool:

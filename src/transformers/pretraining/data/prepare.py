@@ -19,7 +19,7 @@ from ..console import say, warn
 from ..folder.migrations import stored_sentinels
 from ..folder.names import WORK_NAME
 from ..job import Job
-from ..model.positions import check_positions
+from ..model.positions import check_positions, most_positions
 from ..model.token_ids import vocabulary_size
 from ..objectives.base import Objective
 from ..objectives.catalog import build_objective
@@ -70,14 +70,17 @@ def prepare_text(job: Job, settings: Settings, config: PreTrainedConfig) -> Prep
 def _objective(run: RunCorpus, tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig) -> Objective:
     flags, sentinels = run.settings.objective, stored_sentinels(run.settings.values, tokenizer)
     objective = build_objective(asdict(flags), run.job.code("objective"), tokenizer, sentinels)
-    check_positions(config, max(flags.max_seq_length, objective.lengths(flags.max_seq_length)[1]))
+    check_positions(config, flags.max_seq_length, objective.lengths(flags.max_seq_length)[1])
     return objective
 
 
 def _prepare(run: RunCorpus, tokenizer: PreTrainedTokenizerBase | None, config: PreTrainedConfig) -> PreparedText:
     job, settings, size = run.job, run.settings, vocabulary_size(config)
     tokenizer = tokenizer or train_tokenizer(run, size)
-    objective = _objective(run, tokenizer, config)
+    objective, most = _objective(run, tokenizer, config), most_positions(config)
+    if not config.is_encoder_decoder and job.inputs.tokenizer is None and most < tokenizer.model_max_length:
+        # So that `truncation=True` cuts a text to what the model can take.
+        tokenizer.model_max_length = most
     if not job.start.saved and job.processes.rank == 0:
         has_weights = job.inputs.model is not None or settings.model.model_name_or_path
         report_fit(run, tokenizer, size if has_weights else None)

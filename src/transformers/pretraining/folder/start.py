@@ -11,7 +11,7 @@ from ...configuration_utils import PreTrainedConfig
 from ...models.auto.configuration_auto import CONFIG_MAPPING
 from ...utils import CONFIG_NAME
 from ..console import say, warn
-from ..families import ENCODER_DECODER, LIBRARY_TYPE_KEY, family_of, library_type, saved_type
+from ..families import ENCODER_DECODER, family_of, library_type, saved_type, type_of
 from ..objectives.catalog import OBJECTIVES, kind_of, noise_defaults
 from ..settings.arguments import ModelArguments, check_ranges
 from ..settings.defaults import DEFAULT_OUTPUT_DIR, with_defaults
@@ -150,17 +150,18 @@ def model_type_of(inputs: Inputs, checkpoint: str | None = None) -> str:
     # Only the objective tells what kind of model a config of the user's own is for.
     assumed = "t5" if objective.architecture is ENCODER_DECODER else objective.model_type
     if inputs.model is not None:
-        return library_type(type(inputs.model.config), getattr(inputs.model.config, LIBRARY_TYPE_KEY, assumed))
+        return type_of(inputs.model.config, assumed)
     args = part_of(inputs.flags, ModelArguments)
     has_config = checkpoint and not args.model_type and Path(checkpoint, CONFIG_NAME).is_file()
-    own_class = inputs.code("model_class", inputs.flags)
-    if own_class and (name := library_type(getattr(own_class, "config_class", None), "")):
-        return name
-    if source := args.config_name or args.model_name_or_path or (checkpoint if has_config else None):
-        saved = PreTrainedConfig.get_config_dict(source, **args.hub)[0]
-        name = saved.get(LIBRARY_TYPE_KEY, "") if own_class else saved_type(saved)
-    else:
-        name = "" if own_class else args.model_type or objective.model_type
+    source = args.config_name or args.model_name_or_path or (checkpoint if has_config else None)
+    saved = PreTrainedConfig.get_config_dict(source, **args.hub)[0] if source else {}
+    if own_class := inputs.code("model_class", inputs.flags):
+        config_class = getattr(own_class, "config_class", None)
+        # If no config can be made, building the model will say why.
+        with suppress(Exception):
+            return type_of(config_class.from_dict(saved), assumed)  # type: ignore[union-attr]
+        return library_type(config_class, assumed)
+    name = saved_type(saved) if source else args.model_type or objective.model_type
     return library_type(CONFIG_MAPPING[name], assumed) if name in CONFIG_MAPPING else assumed
 
 

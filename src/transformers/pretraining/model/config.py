@@ -82,7 +82,12 @@ def override(config: PreTrainedConfig, overrides: dict[str, str]) -> PreTrainedC
     try:
         values = _overridden(config, overrides)
         derived = {name: size for name, size in _usual_head_sizes(config).items() if name in usual - overrides.keys()}
-        return config.from_dict(values | derived)
+        # The tokenizer's will take their place, so they need no warning.
+        ids = (name for name, each in values.items() if name.endswith("_token_id") and isinstance(each, int))
+        beyond = {
+            name: 0 for name in ids if "vocab_size" in overrides and values[name] >= int(overrides["vocab_size"])
+        }
+        return config.from_dict(values | derived | beyond)
     except StrictDataclassError as error:
         raise ValueError(f"--config_overrides makes a config that is not valid. {error}") from None
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from ...configuration_utils import PreTrainedConfig
 from ...data.block_padding import layout_of_config
-from ..families import library_type
+from ..families import type_of
 from .config import all_configs
 
 
@@ -18,7 +18,7 @@ _COUNT_FROM_PADDING = (
 
 def skipped_positions(config: PreTrainedConfig) -> int:
     """The first rows of its table of positions, which no token gets."""
-    return (config.pad_token_id or 0) + 1 if library_type(type(config)) in _COUNT_FROM_PADDING else 0
+    return (config.pad_token_id or 0) + 1 if type_of(config) in _COUNT_FROM_PADDING else 0
 
 
 def most_positions(config: PreTrainedConfig, side: str = "encoder") -> float:
@@ -31,15 +31,16 @@ def most_positions(config: PreTrainedConfig, side: str = "encoder") -> float:
     return most - (config.pad_token_id or 0) - 2 if is_offset else most - skipped_positions(config)
 
 
-def check_positions(config: PreTrainedConfig, longest: int) -> None:
+def check_positions(config: PreTrainedConfig, inputs: int, labels: int) -> None:
     """A position beyond a learned table would fail as an index error, on a GPU with no message."""
-    if library_type(type(config)) == "big_bird":
-        _require_sparse(config, longest)
-    if longest > (most := min(most_positions(config, side) for side in ("encoder", "decoder"))):
-        raise ValueError(
-            f"The examples have up to {longest:,} tokens, and the model has positions for {most:,}. Lower "
-            "--max_seq_length or, for a new model, raise its max_position_embeddings in --config_overrides."
-        )
+    if type_of(config) == "big_bird":
+        _require_sparse(config, inputs)
+    for side, length in (("encoder", inputs), ("decoder", labels)):
+        if length > (most := most_positions(config, side)):
+            raise ValueError(
+                f"The examples have up to {length:,} tokens, and the model has positions for {most:,}. Lower "
+                "--max_seq_length or, for a new model, raise its max_position_embeddings in --config_overrides."
+            )
 
 
 def _require_sparse(config: Any, length: int) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from ...utils import is_torch_xla_available
-from ..families import family_of
+from ..families import ENCODER_DECODER, family_of
 from ..objectives.catalog import noise_defaults
 from .flags import Flags
 from .recipe import recipe
@@ -14,6 +14,8 @@ DEFAULT_OUTPUT_DIR = "t5-mlm"
 # The filter would hide a NaN loss, and waits for the GPU at every step.
 _DEFAULTS = {"do_eval": True, "logging_nan_inf_filter": False, "save_checksums": True, "hold_out": "spread"}
 _TINY_LENGTH = 64
+# Trainer's batch, and the tokens that it has at the usual length.
+_ROWS, _BATCH_TOKENS = 8, 4096
 _DEMONSTRATION = {
     "max_steps": 1000,
     "per_device_train_batch_size": 16,
@@ -38,6 +40,17 @@ def flag_of_trainers_loader(flags: Mapping[str, Any]) -> str | None:
         "parallelism_config": bool(flags.get("parallelism_config")),
     }
     return next((name for name, is_asked in asked.items() if is_asked), None)
+
+
+def _batches_of_long_rows(flags: Mapping[str, Any], length: int) -> Flags:
+    """A step has as many rows as ever, but takes them a few at a time, so that longer ones need no more memory."""
+    rows = next((each for each in (_ROWS, 4, 2) if each * length <= _BATCH_TOKENS), 1)
+    if rows == _ROWS:
+        return {}
+    if flags.keys() & {"per_device_train_batch_size", "gradient_accumulation_steps"}:
+        return {"per_device_eval_batch_size": rows}
+    batches = {} if "total_batch_size" in flags else {"gradient_accumulation_steps": _ROWS // rows}
+    return {"per_device_eval_batch_size": rows, "per_device_train_batch_size": rows, **batches}
 
 
 def with_defaults(given: Flags, objects: Collection[str] = (), model_type: str = "t5") -> Flags:
@@ -68,6 +81,8 @@ def with_defaults(given: Flags, objects: Collection[str] = (), model_type: str =
         defaults["max_seq_length"] = _TINY_LENGTH
     if not present & {"dataset_name", "train_file", "train_dataset", "num_train_epochs"}:
         defaults |= _DEMONSTRATION
+    if family.architecture is not ENCODER_DECODER:
+        defaults |= _batches_of_long_rows(flags, (defaults | flags)["max_seq_length"])
     if not present & {"dataset_name", "train_file", "train_dataset"}:
         defaults["demonstration"] = "docstrings"
     if "eval_steps" in flags:
