@@ -21,8 +21,8 @@ import transformers
 
 
 # Whether each is masked, and the rows to score. Only a seventh of a masked row counts, so it needs more of them.
-MODELS = {"google-bert/bert-base-uncased": (True, 768), "distilbert/distilgpt2": (False, 96)}
-LENGTH, WATCHED_ROWS, STEPS = 128, 48, 30
+MODELS = {"google-bert/bert-base-uncased": (True, 512), "distilbert/distilgpt2": (False, 96)}
+LENGTH, WATCHED_ROWS, STEPS = 128, 32, 10
 
 
 def articles(args: argparse.Namespace, split: str) -> list[str]:

@@ -78,6 +78,15 @@ class StacksTest(FinetuneCase):
         lacking = sum(row["target"] == "b" for row in read_rows("validation.jsonl"))
         self.assertEqual((run.metrics["validation_new_class_rows"], run.model.num_labels), (lacking, 3))
 
+    def test_a_new_head_keeps_the_size_of_its_input_and_large_embeddings_take_large_steps(self):
+        size = self.start("bert").model.get_input_embeddings().weight.square().mean().sqrt().item()
+        trained = self.finetune("start", max_steps=1, warmup_steps=0, weight_decay=0, learning_rate=1e-3).model
+        first = self.seen.first_weights
+        self.assertTrue(torch.equal(first["bert.pooler.dense.weight"], torch.eye(16)))
+        self.assertAlmostEqual(first["classifier.weight"].std(), 16**-0.5, delta=0.1)
+        steps = [(trained.state_dict()[n] - first[n]).abs().max().item() for n in first if "_embeddings.w" in n]
+        torch.testing.assert_close(steps, [1e-3 * size / 0.02, 1e-3, 1e-3], rtol=0.01, atol=0)
+
     def test_what_an_encoder_cannot_do_is_refused(self):
         self.start("bert")
         for flags in ({"answers": "text"}, {"max_target_length": 9}, {"generation_num_beams": 2}):

@@ -1,8 +1,13 @@
 """The model that each training starts from, and its tokenizer."""
 
+import re
+from collections.abc import Collection
 from copy import deepcopy
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
+
+from torch import nn
 
 from ..configuration_utils import PreTrainedConfig
 from ..pretraining.console import warn
@@ -13,7 +18,13 @@ from ..pretraining.model.config import check_config
 from ..pretraining.model.saved import SavedModel
 from ..pretraining.model.token_ids import fit_to_tokenizer
 from ..pretraining.settings.flags import Flags
+from ..trainer_weights.fsdp_layouts import SHARDED_MODEL_NAME
+from ..utils import logging
 from .tasks.base import Task
+
+
+# The layers that the library's classifiers have beyond a language model's.
+_HEAD = re.compile(r"(^|\.)(pooler|(pre_)?classifier|score)(\.|$)")
 
 
 def _builder(saved: SavedModel, flags: Flags) -> ModelBuilder:
@@ -55,6 +66,33 @@ def load_tokenizer(saved: SavedModel, flags: Flags, config: PreTrainedConfig) ->
     return tokenizer
 
 
+def _start_head(model: Any, new: Collection[str]) -> None:
+    """
+    The library draws a `new` pooler and classifier so small that a narrow model underfits a short training. Here the
+    first passes its input on, and the second keeps its size.
+    """
+    for name, layer in model.named_modules():
+        if isinstance(layer, nn.Linear) and f"{name}.weight" in new and _HEAD.search(name):
+            if layer.out_features == layer.in_features:
+                nn.init.eye_(layer.weight)
+            else:
+                nn.init.normal_(layer.weight, std=layer.in_features**-0.5)
+
+
+def _pretrained_classifier(builder: ModelBuilder, config: PreTrainedConfig, source: str) -> Any:
+    """That its head is new, or has other classes than a saved one, needs no report. Of the rest, the user is told."""
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        model, new = builder.pretrained(config, source, ignore_mismatched_sizes=True)
+    finally:
+        logging.set_verbosity(verbosity)
+    if others := sorted(name for name in new if not _HEAD.search(name)):
+        warn(f"These weights are not in the pretrained model, and start anew: {', '.join(others)}")
+    _start_head(model, new)
+    return model
+
+
 def new_model(saved: SavedModel, task: Task) -> Any:
     """It is loaded anew each time: in a copy, the hooks of a class of one's own would still belong to the original."""
     builder, config = replace(_builder(saved, task.flags), classifies=task.classifies), deepcopy(task.config)
@@ -63,6 +101,9 @@ def new_model(saved: SavedModel, task: Task) -> Any:
         model = builder.rebuild(config, saved.source)
         if initialize := family_of_config(config).initialize:
             initialize(model)
+        _start_head(model, model.state_dict() if task.classifies else ())
+    elif task.classifies and not Path(saved.source, SHARDED_MODEL_NAME).is_dir():
+        model = _pretrained_classifier(builder, config, saved.source)
     else:
         model = builder.build(config, task.tokenizer)
     fit_to_tokenizer(model, task.tokenizer)

@@ -18,7 +18,7 @@ from ..pretraining.model.build import load_weights
 from ..pretraining.report.log_lines import Bars
 from ..pretraining.settings.flags import Flags, part_of
 from ..pretraining.training.callbacks import non_finite_guard
-from ..pretraining.training.parameter_groups import decay_position_biases, raise_least_scales
+from ..pretraining.training.parameter_groups import decay_position_biases, raise_least_scales, speed_up_embeddings
 from ..trainer import DEFAULT_PROGRESS_CALLBACK
 from ..trainer_callback import PrinterCallback, TrainerCallback
 from ..trainer_non_finite import NonFiniteLossError
@@ -139,6 +139,8 @@ class Trials:
         # Before a checkpoint's weights are loaded, so that a resume finds the same groups.
         raise_least_scales(optimizer := trainer.create_optimizer(), model, family_of_config(model.config))
         decay_position_biases(optimizer, model, self.plan["weight_decay"])
+        if self.task.classifies:
+            speed_up_embeddings(optimizer, model)
         try:
             trainer.train(resume_from_checkpoint=self.processes.first(lambda: find_whole_checkpoint(folder)))
         except NonFiniteLossError:

@@ -134,7 +134,7 @@ T5 = Family("span", "pad", has_uneven_scales=True, tiny={**_TINY_T5, "dropout_ra
 BART = Family("bart", "eos", tiny=_TINY_BART, has_tuned_init=True)
 MASKED = Family("mlm", architecture=ENCODER, tokens=_ROBERTA_TOKENS)
 CAUSAL = Family(
-    "causal_lm", architecture=DECODER, tokens=_LLAMA_TOKENS, rates={"muon": 0.006, "adamw_torch_fused": 0.002}
+    "causal_lm", architecture=DECODER, tokens=_LLAMA_TOKENS, rates={"muon": 0.006, "adamw_torch_fused": 0.001}
 )
 BERT = replace(MASKED, tokens=_BERT_TOKENS, head=("cls",), has_tuned_init=True)
 # A type that can be several kinds of model, as BART and BERT can, is the first of them.

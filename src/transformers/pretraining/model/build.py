@@ -167,18 +167,24 @@ class ModelBuilder:
         if source := self.args.model_name_or_path:
             if Path(source, SHARDED_MODEL_NAME).is_dir():
                 return self._from_shards(config, source)
-            # A classifier may come from another task, with other classes.
-            options = {"ignore_mismatched_sizes": self.classifies, **self.args.hub, **self._trust}
-            model, loading = self._loader(config).from_pretrained(
-                source, config=config, dtype=torch.float32, output_loading_info=True, **options
-            )
-            start_added_weights(model, loading["missing_keys"])
-            return _with_decoder_cache(model)
+            return self.pretrained(config, source)[0]
         configure_for(config, tokenizer)
         model = self._from_config(config)
         if initialize := family_of_config(config).initialize:
             initialize(model)
         return _with_decoder_cache(model)
+
+    def pretrained(self, config: PreTrainedConfig, source: str, **options: Any) -> tuple[Any, set[str]]:
+        """The model with the weights of `source`, and the names of those that it could not take from there."""
+        options |= self.args.hub | self._trust
+        model, loading = self._loader(config).from_pretrained(
+            source, config=config, dtype=torch.float32, output_loading_info=True, **options
+        )
+        start_added_weights(model, loading["missing_keys"])
+        return _with_decoder_cache(model), {
+            *loading["missing_keys"],
+            *(name for name, *_ in loading["mismatched_keys"]),
+        }
 
     def outline(self, config: PreTrainedConfig) -> Any:
         """The model without any memory for its weights, which shows at once whether it can be built."""
@@ -200,6 +206,8 @@ class ModelBuilder:
         return model
 
     def _from_shards(self, config: PreTrainedConfig, folder: str) -> Any:
+        if self.classifies:
+            raise ValueError(f"{folder} is a sharded checkpoint. To classify, name the folder of a finished run.")
         load_by_name(model := self.rebuild(config, folder), folder)
         return model
 

@@ -12,6 +12,10 @@ from ..settings.recipe import ZERO_START_SCALE, head_rate, takes_tuned_recipe, z
 from ..tuned_init.t5 import has_t5_blocks
 
 
+# The library's usual `initializer_range`.
+_USUAL_SIZE = 0.02
+
+
 def raise_least_scales(
     optimizer: torch.optim.Optimizer, model: Any, family: Family, names: Collection[str] | None = None
 ) -> None:
@@ -37,6 +41,13 @@ def decay_position_biases(optimizer: torch.optim.Optimizer, model: Any, decay: f
     """[`Trainer`] spares them for their name. Without decay, a head that has become near-sighted stays so."""
     biases = {each for name, each in model.named_parameters() if name.endswith("relative_attention_bias.weight")}
     _set_apart(optimizer, biases, lambda _: {"weight_decay": decay, **settings})
+
+
+def speed_up_embeddings(optimizer: torch.optim.Optimizer, model: Any) -> None:
+    """Under an absolute rate, token embeddings that are larger than a new model's get steps that are as much larger."""
+    table = model.get_input_embeddings().weight
+    factor = max(table.detach().float().square().mean().sqrt().item() / _USUAL_SIZE, 1.0)
+    _set_apart(optimizer, {table}, lambda group: {} if group.get("scale_parameter") else {"lr": factor * group["lr"]})
 
 
 def regroup(optimizer: torch.optim.Optimizer, model: Any, plan: Plan) -> None:
