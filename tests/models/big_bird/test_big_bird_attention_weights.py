@@ -6,7 +6,7 @@ from transformers import is_torch_available
 from transformers.testing_utils import TestCasePlus, require_torch
 
 
-FAMILIES = ["big_bird", "bigbird_pegasus"]
+SPARSE_FAMILIES = ["big_bird", "bigbird_pegasus"]
 
 if is_torch_available():
     import torch
@@ -25,14 +25,14 @@ if is_torch_available():
 
 @require_torch
 class BigBirdAttentionWeightsTest(TestCasePlus):
-    @parameterized.expand(FAMILIES)
+    @parameterized.expand(SPARSE_FAMILIES)
     def test_no_tensor_is_quadratic_in_the_length(self, family):
         encoder = encoder_of(tiny_model(family, max_position_embeddings=512))
         with LargestTensor() as largest:
             encoder(padded_batch(512)["input_ids"][:1])
         self.assertLess(largest.size, 512 * 512 / 2)
 
-    @parameterized.expand(itertools.product(FAMILIES, ["argument", "config"]))
+    @parameterized.expand(itertools.product(SPARSE_FAMILIES, ["argument", "config"]))
     def test_weights_are_returned_on_request(self, family, asked_by):
         encoder = encoder_of(tiny_model(family))
         input_ids = padded_batch(96)["input_ids"][:1]
@@ -44,7 +44,7 @@ class BigBirdAttentionWeightsTest(TestCasePlus):
         torch.testing.assert_close(torch.stack(asked.attentions)[..., 0, :].sum(-1), torch.ones(2, 1, 2))
         torch.testing.assert_close(asked.last_hidden_state, plain.last_hidden_state, rtol=0, atol=0)
 
-    @parameterized.expand(FAMILIES)
+    @parameterized.expand(SPARSE_FAMILIES)
     def test_weights_can_be_requested_under_checkpointing(self, family):
         plain, checkpointed = tiny_model(family), tiny_model(family)
         checkpointed.activation_checkpointing_enable()
