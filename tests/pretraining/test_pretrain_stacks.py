@@ -321,7 +321,12 @@ class OtherModelsTest(StacksCase):
         sources = {"train_file": ["corpus.txt", "other.txt"], "source_weights": [3, 1], "data_order": order}
         run = self.learns_and_resumes(**FAMILIES[family], **sources, streaming=True, transform="builtins:str.upper")
         self.assertIn("eval_other_bits_per_byte", run.metrics)
-        self.assertLess(*(len(run.tokenizer.encode(case(Path("other.txt").read_text()))) for case in (str.upper, str)))
+        self.assertLess(
+            *(
+                len(run.tokenizer.encode(case(Path("other.txt").read_text(encoding="utf-8"))))
+                for case in (str.upper, str)
+            )
+        )
 
     @parameterized.expand(
         [

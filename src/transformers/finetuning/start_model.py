@@ -4,7 +4,6 @@ import re
 from collections.abc import Collection
 from copy import deepcopy
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -18,7 +17,6 @@ from ..pretraining.model.config import check_config
 from ..pretraining.model.saved import SavedModel
 from ..pretraining.model.token_ids import fit_to_tokenizer
 from ..pretraining.settings.flags import Flags
-from ..trainer_weights.fsdp_layouts import SHARDED_MODEL_NAME
 from ..utils import logging
 from .tasks.base import Task
 
@@ -102,7 +100,7 @@ def new_model(saved: SavedModel, task: Task) -> Any:
         if initialize := family_of_config(config).initialize:
             initialize(model)
         _start_head(model, model.state_dict() if task.classifies else ())
-    elif task.classifies and not Path(saved.source, SHARDED_MODEL_NAME).is_dir():
+    elif task.classifies:
         model = _pretrained_classifier(builder, config, saved.source)
     else:
         model = builder.build(config, task.tokenizer)

@@ -25,12 +25,12 @@ on Python's documentation, offline. After a kill, the same command does what is 
 _SHORT_HELP: dict[str, list[tuple[str, str, str]]] = {
     "The model": [
         ("recipe", "small", "A tiny T5 under BART's noise: the best on tasks after minutes on a CPU."),
-        ("model_type", "TYPE", ""),
+        ("model_type", "TYPE", "Start from the default config of t5, bart, bert, big_bird, gpt2 or another."),
         ("config_name", "NAME", ""),
         ("config_overrides", "A=1,B=2", ""),
         ("model_name_or_path", "NAME", "Continue pretraining these weights or, with --do_eval alone, score them."),
         ("model_class", "MODULE:CLASS", "Build a model class of your own."),
-        ("tokenizer_name", "NAME", ""),
+        ("tokenizer_name", "NAME", "Also a SentencePiece file. By default the pretrained model's, or a new one."),
     ],
     "The text": [
         ("train_file", "PATH ...", "Files, globs or folders of text, JSON, CSV or Parquet. Each is a source."),
@@ -45,10 +45,10 @@ _SHORT_HELP: dict[str, list[tuple[str, str, str]]] = {
         ("text_column_name", "NAME", "The column to read, if it is not `text`."),
         ("transform", "MODULE:FUNCTION", "Pass all text through a function of your own."),
         ("streaming", "", "Read and tokenize during training. It needs --max_steps."),
-        ("max_seq_length", "N", ""),
+        ("max_seq_length", "N", "Input tokens per sequence: 512, or 64 for the tiny model."),
     ],
     "The training": [
-        ("objective", "NAME", ""),
+        ("objective", "NAME", "span, ul2, prefix_lm, bart, mlm or causal_lm. By default the model's own."),
         ("max_steps", "N", "How long to train. Or pass --num_train_epochs, which is 3 by default."),
         ("per_device_train_batch_size", "N", "Sequences per step on each device: 8, or 16 with no text named."),
         ("total_batch_size", "N", ""),
@@ -61,7 +61,7 @@ _SHORT_HELP: dict[str, list[tuple[str, str, str]]] = {
         (
             "output_dir",
             "FOLDER",
-            "By default t5-mlm, or a name such as bert-mlm. If it is taken, the run goes beside it.",
+            "t5-mlm, bert-mlm or the like. If it is taken, the run goes beside it.",
         ),
         ("resume_from_checkpoint", "PATH", "Go on with a run, or from one of its checkpoints, under its own flags."),
         ("overwrite_output_dir", "", "Replace a finished run in --output_dir."),

@@ -165,8 +165,6 @@ class ModelBuilder:
     def build(self, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> Any:
         """The model that a run begins with."""
         if source := self.args.model_name_or_path:
-            if Path(source, SHARDED_MODEL_NAME).is_dir():
-                return self._from_shards(config, source)
             return self.pretrained(config, source)[0]
         configure_for(config, tokenizer)
         model = self._from_config(config)
@@ -176,6 +174,8 @@ class ModelBuilder:
 
     def pretrained(self, config: PreTrainedConfig, source: str, **options: Any) -> tuple[Any, set[str]]:
         """The model with the weights of `source`, and the names of those that it could not take from there."""
+        if Path(source, SHARDED_MODEL_NAME).is_dir():
+            return self._from_shards(config, source), set()
         options |= self.args.hub | self._trust
         model, loading = self._loader(config).from_pretrained(
             source, config=config, dtype=torch.float32, output_loading_info=True, **options
