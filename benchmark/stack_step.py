@@ -32,7 +32,7 @@ CASES = {
     "bert-6x768": Case("bert", 6, 768, 30000, 16, 128),
     "gpt2-4x256": Case("gpt2", 4, 256, 50257, 8, 512),
     "gpt2-6x768": Case("gpt2", 6, 768, 50257, 8, 256),
-    **{f"big_bird-{length}": Case("big_bird", 4, 256, 30000, 1, length) for length in (1024, 2048, 4096)},
+    **{f"big_bird-{length}": Case("big_bird", 4, 256, 30000, 1, length) for length in (1024, 4096)},
 }
 SPECIAL = {
     "pad_token": "[PAD]",
