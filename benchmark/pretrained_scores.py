@@ -3,7 +3,8 @@ Real weights judge our rows: their loss under `pretrain`, beside that under stoc
 
     python benchmark/pretrained_scores.py path/to/data/wikipedia-en --output_dir runs
 
-Stock's rows are made as its example scripts make them: each text is tokenized, and all are joined and cut evenly.
+For stock, each text is tokenized, and all are joined and cut evenly. A masked row then gets CLS and SEP, unless
+--bare_rows leaves it as stock's example script does.
 """
 
 import argparse
@@ -34,7 +35,9 @@ def stock_loss(args: argparse.Namespace, name: str) -> float:
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     ids = [each for row in tokenizer(articles(args, "validation"), verbose=False)["input_ids"] for each in row]
-    rows: Any = [{"input_ids": ids[start : start + LENGTH]} for start in range(0, count * LENGTH, LENGTH)]
+    head, tail = ([tokenizer.cls_token_id], [tokenizer.sep_token_id]) if is_masked and not args.bare_rows else ([], [])
+    size = LENGTH - len(head + tail)
+    rows: Any = [{"input_ids": head + ids[start : start + size] + tail} for start in range(0, count * size, size)]
     loader = transformers.AutoModelForMaskedLM if is_masked else transformers.AutoModelForCausalLM
     collator = transformers.DataCollatorForLanguageModeling(tokenizer, mlm=is_masked)
     trainer = transformers.Trainer(
@@ -48,6 +51,7 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="A folder with train.parquet and validation.parquet.")
     parser.add_argument("--output_dir", type=Path, required=True)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--bare_rows", action="store_true")
     parser.add_argument("--stock", choices=MODELS, help="Print stock's loss for one model, in this process.")
     args = parser.parse_args()
     if args.stock:
