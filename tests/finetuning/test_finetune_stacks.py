@@ -8,6 +8,7 @@ from parameterized import parameterized
 
 from tests.finetuning.finetune_helper import FinetuneCase, make_rows, read_rows, write_rows
 from tests.pretraining.families_helper import FAMILIES, STACKS
+from tests.pretraining.pretrain_helper import weights
 from tests.pretraining.processes_helper import without_dropout
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
@@ -86,6 +87,15 @@ class StacksTest(FinetuneCase):
         self.assertAlmostEqual(first["classifier.weight"].std(), 16**-0.5, delta=0.1)
         steps = [(trained.state_dict()[n] - first[n]).abs().max().item() for n in first if "_embeddings.w" in n]
         torch.testing.assert_close(steps, [1e-3 * size / 0.02, 1e-3, 1e-3], rtol=0.01, atol=0)
+
+    @parameterized.expand([("bert", "classes"), ("gpt2", "text")])
+    def test_a_killed_training_ends_as_an_unbroken_one(self, family, answers):
+        self.start(family)
+        flags = {"answers": answers, "max_steps": 4, "save_steps": 2}
+        self.finetune("start", **flags, output_dir="whole")
+        self.finetune("start", **flags, kill_in=1, kill_at=4)
+        self.finetune("start", **flags)
+        self.assertEqual((self.seen.steps, weights("tuned")), ([3, 4], weights("whole")))
 
     def test_what_an_encoder_cannot_do_is_refused(self):
         self.start("bert")

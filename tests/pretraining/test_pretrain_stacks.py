@@ -290,7 +290,12 @@ class OtherModelsTest(StacksCase):
         return run
 
     @parameterized.expand(
-        [("distilbert", "hidden_dim=16"), ("ibert", "intermediate_size=16"), ("qwen2", "intermediate_size=16")]
+        [
+            ("distilbert", "hidden_dim=16"),
+            ("ibert", "intermediate_size=16"),
+            ("modernbert-decoder", "intermediate_size=16"),
+            ("qwen2", "intermediate_size=16"),
+        ]
     )
     def test_an_undeclared_type_trains(self, model_type, size):
         run = self.learns_and_resumes(model_type=model_type, config_overrides=f"{STACK},{size}")
