@@ -43,6 +43,7 @@ def main(argv: list[str] | None = None) -> None:
     # A folder that cannot be made should stop the script before the training rather than after it.
     os.makedirs(args.output_dir, exist_ok=True)
 
+    corpus_args.keep_indentation |= args.lossless_tokenizer and corpus_args.can_keep_indentation
     corpus = load_text_corpus(corpus_args, cache_dir=args.cache_dir, token=args.token)
     print(f"{corpus.summary()}\nTraining a tokenizer on {corpus.name}")
     texts = corpus.train

@@ -6,10 +6,9 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from .utils import logging
+from .tokenization_file_model import follow_file, is_sentencepiece, with_scores
+from .tokenization_file_normalizer import follow_normalizer
 
-
-logger = logging.get_logger(__name__)
 
 _SUFFIXES = (".model", ".spm", ".json", ".txt")
 # With one of these, the vocabulary is already built, and a file beside it only says where it came from.
@@ -33,12 +32,17 @@ def _taking_files(init: Callable[..., None]) -> Callable[..., None]:
     def wrapper(self: Any, *args: Any, **kwargs: Any) -> None:
         args = tuple(map(_as_text, args))
         kwargs = {name: _as_text(value) for name, value in kwargs.items()}
+        given = kwargs
         if "vocab" in parameters and hasattr(self, "_convert_from_sentencepiece"):
             cls = next(filter(_is_in_library, type(self).__mro__))
             if args and (parameters[0] == "vocab" or _is_path(args[0], parameters[0])):
                 args, kwargs = (), _by_name(cls, parameters, args, kwargs)
-            kwargs = _read_files(cls, kwargs)
+            given, kwargs = kwargs, _read_files(cls, kwargs)
         init(self, *args, **kwargs)
+        if kwargs is not given:
+            path = given.get("vocab") or given["vocab_file"]
+            spec = follow_file(self, {"tokenizer_file" if path.endswith("tokenizer.json") else "vocab_file": path})
+            follow_normalizer(self, spec, path, given)
 
     return wrapper
 
@@ -90,13 +94,12 @@ def _read_files(cls: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
         from tokenizers import Tokenizer
 
         kwargs.setdefault("added_tokens_decoder", Tokenizer.from_file(path).get_added_tokens_decoder())
-        return cls.convert_to_native_format(**{**kwargs, "tokenizer_file": path})
+        return with_scores(cls, cls.convert_to_native_format(**{**kwargs, "tokenizer_file": path}))
     kwargs["vocab_file"] = path
-    if _is_sentencepiece(path):
+    if is_sentencepiece(path):
         # The conversion lists the model's control pieces under the older name.
         if kwargs.get("additional_special_tokens") and not kwargs.get("extra_special_tokens"):
             kwargs["extra_special_tokens"] = kwargs.pop("additional_special_tokens")
-        _warn_if_unlike(cls, path)
         return cls._convert_from_sentencepiece(path, kwargs)
     if cls.vocab_files_names.get("vocab_file", "").endswith(".model") and _algorithm(cls) == "Unigram":
         raise ValueError(f"{path} is not a SentencePiece model. Pass the file that ends in .model, not in .vocab.")
@@ -105,27 +108,3 @@ def _read_files(cls: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
 
 def _algorithm(cls: Any) -> str:
     return getattr(cls.model, "__name__", "Unigram")
-
-
-def _is_sentencepiece(path: str) -> bool:
-    # The message opens with its first piece: two tags 10, each with a length, then the text and the tag of its score.
-    with open(path, "rb") as file:
-        head = file.read(256)
-    return len(head) > 4 and head[0] == head[2] == 10 and head[4 + head[3] :].startswith(b"\x15")
-
-
-def _warn_if_unlike(cls: Any, path: str) -> None:
-    from .convert_slow_tokenizer import SentencePieceExtractor
-
-    spec = SentencePieceExtractor(path).proto.trainer_spec
-    trained = {1: "Unigram", 2: "BPE"}.get(spec.model_type)
-    if trained and trained != _algorithm(cls):
-        difference = f"is a {trained} model, and {cls.__name__} splits text as {_algorithm(cls)} does"
-    elif spec.byte_fallback and trained == "Unigram":
-        difference = f"spells unknown characters as bytes, and {cls.__name__} may not"
-    else:
-        return
-    logger.warning(
-        f"{path} {difference}, so the ids can differ from SentencePiece's. "
-        f"`TokenizersBackend.from_pretrained({path!r})` follows the file's own settings."
-    )

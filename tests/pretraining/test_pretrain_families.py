@@ -115,7 +115,7 @@ class FamiliesTest(PretrainCase):
     def test_mbart_trains_and_generates_from_its_language_code(self):
         pieces = ["<s>", "<pad>", "</s>", "<unk>", "▁", *"abcdefgh", "<mask>"]
         MBartTokenizer(vocab=[(piece, 0.0) for piece in pieces]).save_pretrained("codes")
-        self.assert_refused("xx_XX", self.train, family="mbart", tokenizer_name="codes", src_lang="xx_XX")
+        self.assert_refused("german", self.train, family="mbart", tokenizer_name="codes", src_lang="german")
         self.assert_refused("src_lang", self.train, family="mbart", src_lang="de_DE")
         self.assert_refused("--src_lang", self.train, family="mbart", tokenizer_name="codes")
         self.train("mbart", tokenizer_name="codes", src_lang="de_DE", max_steps=1)

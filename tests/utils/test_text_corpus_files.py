@@ -110,9 +110,9 @@ SAME_TEXT = {
 MANY = make_documents(400)
 MANY_JSON = [json.dumps({"text": text}) for text in MANY]
 UNREADABLE = {
-    "cp1252.txt": ("\n".join(MANY).encode() + b"\ncaf\xe9\n", "line 401: .*'caf'.*--encoding cp1252"),
-    "utf16_no_bom.txt": (LINES.encode("utf-16-le"), "--encoding utf-16-le"),
-    "ascii_utf16_no_bom.txt": ("One\nTwo\n".encode("utf-16-be"), "--encoding utf-16-le or utf-16-be"),
+    "cp1252.txt": ("\n".join(MANY).encode() + b"\ncaf\xe9\n", "line 401: .*'caf'.*UTF-8"),
+    "utf16_no_bom.txt": (LINES.encode("utf-16-le"), "UTF-16"),
+    "ascii_utf16_no_bom.txt": ("One\nTwo\n".encode("utf-16-be"), "UTF-16"),
     "utf32.txt": (("\ufeff" + LINES).encode("utf-32-le"), "UTF-32, save it as UTF-8"),
     "utf32_be.txt": (("\ufeff" + LINES).encode("utf-32-be"), "UTF-32, save it as UTF-8"),
     "utf16_cut_short.txt": (LINES.encode("utf-16")[:-1], "line 6: .*not valid utf-16"),
@@ -201,7 +201,7 @@ class CorpusFilesTest(CorpusTestCase):
         content, message = UNREADABLE[name]
         with self.assertRaisesRegex(ValueError, f"{name}.*{message}"):
             self.read(self.write(name, content))
-        self.assertEqual([path for path in self.cache.rglob("*") if path.is_file()], [])
+        self.assertEqual(list(self.cache.rglob("*.arrow")), [])
 
     @parameterized.expand(AMBIGUOUS)
     def test_ambiguity_is_refused_until_the_flag_that_it_names_settles_it(self, name):

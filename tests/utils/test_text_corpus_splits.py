@@ -42,7 +42,7 @@ class CorpusArgumentsTest(CorpusTestCase):
             ({"train_file": ["a", "b"], "source_weights": [1, float("nan")]}, "at least 0"),
             ({"train_file": ["a", "b"], "source_weights": [1, 1], "sampling_alpha": 0}, "only one"),
             ({"dataset_name": "a", "document": "file"}, "only applies"),
-            ({"train_file": "a", "document": "page"}, "line or file"),
+            ({"train_file": "a", "document": "page"}, "line or paragraph or file"),
         ]
     )
     def test_contradictory_flags(self, flags, message):

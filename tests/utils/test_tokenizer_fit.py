@@ -1,3 +1,4 @@
+import copy
 import runpy
 from pathlib import Path
 
@@ -7,6 +8,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from tests.utils.corpus_helper import CorpusTestCase, make_documents
 from transformers import (
     AutoTokenizer,
+    BertTokenizer,
     ByT5Tokenizer,
     PreTrainedTokenizerFast,
     T5Tokenizer,
@@ -31,7 +33,24 @@ class TokenizerFitTest(CorpusTestCase):
         with self.assertLogs("transformers.data.tokenizer_fit", "WARNING") as logs:
             fit = measure_tokenizer_fit(TOKENIZER, ["river река river"])
         self.assertEqual(fit.unknown_share, 1 / 4)
-        self.assertIn("25.0% of the tokens are unknown", logs.output[0])
+        self.assertEqual((fit.lost_characters, len(logs.output)), (dict.fromkeys("река", 1), 1))
+
+    def test_a_long_unknown_run_counts_by_its_characters(self):
+        fit = measure_tokenizer_fit(TOKENIZER, ["river " * 200 + "中" * 100])
+        self.assertEqual((round(fit.unknown_share, 3), fit.lost_share, len(fit.warnings)), (0.005, 1 / 11, 1))
+
+    def test_case_is_no_loss_and_accents_are(self):
+        tokenizer = BertTokenizer(vocab={name: index for index, name in enumerate(["[UNK]", "[SEP]", "cafe", ","])})
+        fit = measure_tokenizer_fit(tokenizer, ["Cafe, CAFE cafe"])
+        self.assertEqual((fit.lost_share, fit.lost_space_share), (0, 0))
+        fit = measure_tokenizer_fit(tokenizer, ["cafe café cafe"])
+        self.assertEqual((fit.lost_characters, fit.lost_space_share), ({"é": 1}, 0))
+
+    def test_a_letter_from_add_tokens_moves_spaces(self):
+        tokenizer = copy.deepcopy(TOKENIZER)
+        tokenizer.add_tokens(["ő"])
+        fit = measure_tokenizer_fit(tokenizer, ["river river river river riverőriver"])
+        self.assertEqual((fit.lost_share, fit.lost_space_share, len(fit.warnings)), (0, 1 / 4, 1))
 
     def test_literal_unk_is_not_held_against_the_tokenizer(self):
         fit = measure_tokenizer_fit(TOKENIZER, ["river <unk>"])

@@ -95,6 +95,7 @@ def train_byte_level_tokenizer(
         tokenizer_object=backend,
         extra_special_tokens=list(special_tokens),
         clean_up_tokenization_spaces=False,
+        lossless=lossless,
         **{f"{role}_token": each for role, each in tokens.items()},
     )
     layout.apply(tokenizer)

@@ -20,6 +20,9 @@ MAX_CHARACTERS = 30_000_000
 CHARACTERS_PER_ID = 100
 _CONTROL_TOKENS = {"pad_token": "<pad>", "eos_token": "</s>", "unk_token": "<unk>"}
 _SPELLED_OUT_SPECIAL = r"<unk>|<pad>|</s>|<extra_id_\d+>"
+# Unless a vocabulary is this small it has these characters, so that any text which spells out such a token keeps it.
+_OF_SPECIAL_TOKENS, _SMALL_VOCABULARY = "<pad></s><extra_id_0123456789>", 256
+_UNKNOWN = ("<unk>", "[UNK]")
 # SentencePiece skips sentences over 4,192 bytes, and a character takes up to four.
 _MAX_SENTENCE_CHARACTERS = 1000
 # The share of the text whose characters each get a piece. The second is for alphabets too large for the vocabulary.
@@ -92,11 +95,14 @@ def check_vocabulary(vocab_size: int, fixed: int, tokens: Sequence[str], spelled
 def training_documents(
     texts: Iterable[Any], max_characters: int, spelled_out: str, tokens: Sequence[str]
 ) -> list[str]:
-    """A sample of `texts` without any special tokens, which would otherwise earn pieces."""
+    """A sample of `texts`. The model's own tokens stay text there, so their characters earn pieces, one by one."""
     if max_characters < 1:
         raise ValueError(f"Expected max_characters >= 1, not {max_characters}.")
     special = re.compile("|".join([spelled_out, *map(re.escape, tokens)]))
-    documents = [special.sub(" ", document) for document in sample_documents(texts, max_characters)]
+    documents = [
+        special.sub(lambda found: " " if found[0] in _UNKNOWN else f" {' '.join(found[0])} ", document)
+        for document in sample_documents(texts, max_characters)
+    ]
     if not any(map(str.strip, documents)):
         raise ValueError("There is no text to train a tokenizer on. Allow some 20 words for each piece wanted.")
     return documents
@@ -145,6 +151,7 @@ def _train_lossless(documents: list[str], pieces: int, last: list[str], extra_id
         extra_special_tokens=_in_order_of_use(last, extra_ids),
         clean_up_tokenization_spaces=False,
         model_input_names=["input_ids", "attention_mask"],
+        lossless=True,
         **_CONTROL_TOKENS,
     )
 
@@ -158,7 +165,9 @@ def _train_ordinary(documents: list[str], pieces: int, last: list[str], extra_id
     parts = [part for document in documents for part in cut_document([document], _MAX_SENTENCE_CHARACTERS)]
     # Repeated passages would earn pieces for boilerplate, and they slow SentencePiece's suffix array to a crawl.
     sentences = [" ".join(normalizer.normalize_str(part).split()) for part in dict.fromkeys(parts)]
-    alphabet = len(set().union(*map(set, sentences)))
+    seen = set().union(*map(set, sentences))
+    lacking = sorted(set(_OF_SPECIAL_TOKENS if pieces > _SMALL_VOCABULARY else "") - seen)
+    sentences, alphabet = sentences + lacking, len(seen) + len(lacking)
     output = io.BytesIO()
     try:
         sentencepiece.SentencePieceTrainer.train(

@@ -1,6 +1,5 @@
-"""Measure how well a tokenizer suits a corpus and a model, and how much text its tokens stand for."""
+"""Measure how well a tokenizer suits a corpus and a model."""
 
-import json
 import re
 import unicodedata
 from collections import Counter
@@ -14,21 +13,23 @@ from ..tokenization_utils_base import PreTrainedTokenizerBase
 from ..utils import logging
 from .corpus.documents import looks_like_code
 from .corpus.sampling import sample_documents
-from .corpus.tokenizing import DocumentEncoder, is_byte_tokenizer, special_token_ids
+from .corpus.tokenizing import DocumentEncoder, is_byte_tokenizer
 
 
 logger = logging.get_logger(__name__)
 
-_MAX_UNKNOWN_SHARE = 0.01
+MAX_LOST_SHARE = 0.005
 # Bytes rather than words, which some languages do not set apart.
 _MIN_BYTES_PER_TOKEN = 2.0
 # Embeddings are often padded to a round size: t5-small has 28 rows to spare, and ByT5 has up to 125.
 _MAX_SPARE_ROWS = 128
 # Runs between spaces that are longer than this on average are not words.
 _MAX_WORD_CHARACTERS = 16
-_MAX_LOST_SHARE = 0.01
+_MAX_LOST_SPACING = 0.01
+_LISTED_CHARACTERS = 8
 _LAYOUT = re.compile(r"[\n\t]|(?<=[\n ]) ")
-_BYTE_PIECE = re.compile(r"<0x[0-9A-F]{2}>")
+# Two letters or digits with a space between them. BERT puts one around each Chinese character, which costs nothing.
+_SPACED_PAIR = re.compile(r"(?=([^\W_\u3400-\u9fff] [^\W_\u3400-\u9fff]))")
 
 
 @dataclass
@@ -50,11 +51,16 @@ class TokenizerFit:
         characters (`int`):
             Characters in the sample.
         lost_share (`float`):
-            The share of characters, other than whitespace, that decoding does not give back.
+            The share of characters, other than whitespace, that decoding does not give back. Their case does not
+            count, nor does a respelling under NFKC.
         lost_layout_share (`float`):
             The same for line breaks, tabs, indentation and runs of spaces.
         warnings (`list[str]`, *optional*, defaults to `<factory>`):
             What does not fit, and what to do about it.
+        lost_characters (`dict[str, int]`, *optional*, defaults to `<factory>`):
+            How often each character is lost, the commonest first.
+        lost_space_share (`float`, *optional*, defaults to 0):
+            The spaces between words that decoding drops or adds, as a share of all.
     """
 
     words: int
@@ -66,6 +72,15 @@ class TokenizerFit:
     lost_share: float
     lost_layout_share: float
     warnings: list[str] = field(default_factory=list)
+    lost_characters: dict[str, int] = field(default_factory=dict)
+    lost_space_share: float = 0
+
+    @property
+    def loss(self) -> str:
+        """In words, with the commonest lost characters."""
+        listed = list(self.lost_characters.items())[:_LISTED_CHARACTERS]
+        commonest = ", ".join(f"{character!r} ({count:,})" for character, count in listed)
+        return f"loses {self.lost_share:.1%} of the characters, most often {commonest}"
 
     def summary(self, name: str = "") -> str:
         """One line, which counts words only if spaces set them apart. `name` says whose text it is."""
@@ -81,7 +96,8 @@ class TokenizerFit:
         if self.literal_unknown_share:
             text += f" (and {self.literal_unknown_share:.2%} that the text itself marks as unknown)"
         text += f"; a round trip loses {self.lost_share:.2%} of the characters"
-        return text + (f" and {self.lost_layout_share:.0%} of the layout" if self.lost_layout_share else "")
+        text += f", {self.lost_layout_share:.0%} of the layout" if self.lost_layout_share else ""
+        return f"{text} and {self.lost_space_share:.2%} of the spaces"
 
     def __str__(self) -> str:
         return self.summary()
@@ -124,19 +140,27 @@ def measure_tokenizer_fit(
         unknown = int((ids == tokenizer.unk_token_id).sum())
         literal = min(text.count(str(tokenizer.unk_token)), unknown)
     rates = (tokens / words, len(text.encode()) / tokens, (unknown - literal) / tokens, literal / tokens)
-    fit = TokenizerFit(words, *rates, len(text), *_round_trip_losses(tokenizer, sample, ids))
+    before, after = _round_trip(tokenizer, sample, ids)
+    lost, layout, layout_back = _lost(before, after), *(Counter(_LAYOUT.findall(each)) for each in (before, after))
+    shares = lost.total() / len("".join(before.split())), (layout - layout_back).total() / max(layout.total(), 1)
+    fit = TokenizerFit(words, *rates, len(text), *shares, [], dict(lost.most_common()), _moved_spaces(before, after))
 
-    if fit.unknown_share > _MAX_UNKNOWN_SHARE:
+    if fit.lost_share > MAX_LOST_SHARE:
         fit.warnings.append(
-            f"The tokenizer does not fit {name}: {fit.unknown_share:.1%} of the tokens are unknown, and the model "
-            "will never see the text behind them. Train a tokenizer on this corpus, or use a multilingual one."
+            f"The tokenizer does not fit {name}: it {fit.loss}. The model will never see those. Extend the tokenizer, "
+            "or train one on this corpus."
+        )
+    elif fit.lost_space_share > _MAX_LOST_SPACING:
+        fit.warnings.append(
+            f"The tokenizer does not fit {name}: it splits or joins words, at {fit.lost_space_share:.1%} of the "
+            "spaces. That is what `add_tokens` does with letters. Extend the tokenizer's own vocabulary instead."
         )
     if fit.bytes_per_token < _MIN_BYTES_PER_TOKEN and not is_byte_tokenizer(tokenizer):
         fit.warnings.append(
             f"The tokenizer does not fit {name}: it spells the text out at {fit.bytes_per_token:.1f} bytes per "
             "token, where 3 to 5 are usual. Train a tokenizer on this corpus, or a larger one."
         )
-    if fit.lost_layout_share > _MAX_LOST_SHARE and looks_like_code("\n".join(sample)):
+    if fit.lost_layout_share > _MAX_LOST_SPACING and looks_like_code("\n".join(sample)):
         fit.warnings.append(
             f"The tokenizer does not fit {name}, which looks like code: it drops {fit.lost_layout_share:.0%} of the "
             "line breaks and indentation, so the model can neither read nor write them. Train one with "
@@ -149,14 +173,28 @@ def measure_tokenizer_fit(
     return fit
 
 
-def _round_trip_losses(tokenizer: PreTrainedTokenizerBase, sample: list[str], ids: np.ndarray) -> tuple[float, float]:
-    """Characters are counted and not aligned. Composed and decomposed ones count as the same."""
+def _round_trip(tokenizer: PreTrainedTokenizerBase, sample: list[str], ids: np.ndarray) -> tuple[str, str]:
+    """The text before and after, without the differences that cost nothing. An unknown token is one U+FFFD."""
     rows = np.split(ids, np.flatnonzero(ids == ids[-1]) + 1)
     decoded = [str(tokenizer.decode(row[:-1].tolist(), clean_up_tokenization_spaces=False)) for row in rows[:-1]]
-    before, after = (unicodedata.normalize("NFC", " ".join(texts)) for texts in (sample, decoded))
-    kept, back = (Counter("".join(text.split())) for text in (before, after))
-    layout, layout_back = (Counter(_LAYOUT.findall(text)) for text in (before, after))
-    return (kept - back).total() / kept.total(), (layout - layout_back).total() / max(layout.total(), 1)
+    texts = (" ".join(each).replace(str(tokenizer.unk_token or "\ufffd"), "\ufffd") for each in (sample, decoded))
+    before, after = (unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", text).casefold()) for text in texts)
+    return before, after
+
+
+def _lost(before: str, after: str) -> Counter[str]:
+    """Characters are counted and not aligned."""
+    return Counter("".join(before.replace("\ufffd", "").split())) - Counter(after)
+
+
+def _moved_spaces(before: str, after: str) -> float:
+    """A space is known by the letters around it. Those beside a lost character are not counted."""
+    letters = unicodedata.normalize("NFD", "".join({*before, *after}))
+    marks = dict.fromkeys(map(ord, filter(unicodedata.combining, letters)))
+    texts = [" ".join(unicodedata.normalize("NFD", text).translate(marks).split()) for text in (before, after)]
+    lost = _lost(*texts).keys()
+    kept, back = (Counter(filter(lost.isdisjoint, _SPACED_PAIR.findall(text))) for text in texts)
+    return min(((kept - back) + (back - kept)).total() / max(texts[0].count(" "), 1), 1)
 
 
 def _vocabulary_warnings(ids: int, rows: int) -> list[str]:
@@ -172,39 +210,3 @@ def _vocabulary_warnings(ids: int, rows: int) -> list[str]:
             "`vocab_size` in its config."
         ]
     return []
-
-
-def token_byte_lengths(tokenizer: PreTrainedTokenizerBase) -> np.ndarray:
-    """
-    The number of UTF-8 bytes of text that each id stands for, to turn a loss per token into bits per byte.
-
-    The marker at the start of a word counts as one space. Special tokens and sentinels count as 0, and so does `<unk>`,
-    whose text is lost. A tokenizer with many unknown tokens therefore has an easier task than its bits per byte
-    suggest: compare tokenizers only where [`measure_tokenizer_fit`] finds few.
-
-    Args:
-        tokenizer ([`PreTrainedTokenizerBase`]):
-            A SentencePiece-style, WordPiece or byte-level tokenizer.
-
-    Returns:
-        `np.ndarray`: The lengths, indexed by id.
-    """
-    vocab = tokenizer.get_vocab()
-    spec = json.loads(tokenizer.backend_tokenizer.to_str()) if hasattr(tokenizer, "backend_tokenizer") else {}
-    model = spec.get("model", {})
-    one_character_a_byte = is_byte_tokenizer(tokenizer) or '"ByteLevel"' in json.dumps(spec.get("decoder"))
-    added = tokenizer.added_tokens_decoder
-
-    lengths = np.zeros(max(vocab.values()) + 1, dtype=np.int64)
-    for piece, index in vocab.items():
-        if one_character_a_byte and index not in added:
-            lengths[index] = len(piece)
-        elif model.get("byte_fallback", True) and _BYTE_PIECE.fullmatch(piece):
-            lengths[index] = 1
-        elif model.get("type") == "WordPiece":
-            prefix = model["continuing_subword_prefix"]
-            lengths[index] = len((piece.removeprefix(prefix) if piece.startswith(prefix) else f" {piece}").encode())
-        else:
-            lengths[index] = len(piece.replace("▁", " ").encode())
-    lengths[sorted(special_token_ids(tokenizer))] = 0
-    return lengths

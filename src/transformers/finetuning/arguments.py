@@ -42,6 +42,7 @@ class TaskArguments:
     max_train_samples: int | None = flag(None, "Train on a random sample of so many rows.")
     max_eval_samples: int | None = flag(None, "Score a random sample of so many validation rows, and of test rows.")
     config_overrides: str | None = flag(None, "Another dropout, such as `dropout_rate=0.1`.")
+    src_lang: str | None = flag(None, "The inputs' language, for a tokenizer with codes such as mBART's de_DE.")
     tgt_lang: str | None = flag(None, "The targets' language, for a tokenizer with codes. By default --src_lang.")
 
 
@@ -57,7 +58,7 @@ def _some_of(names_by_group: dict[Any, str]) -> Any:
 
 SharedArguments = _some_of(
     {
-        ModelArguments: "model_class trust_remote_code cache_dir token src_lang",
+        ModelArguments: "model_class trust_remote_code cache_dir token",
         CorpusArguments: "encoding file_format header_row quoted_cells",
         RunArguments: "transform total_batch_size overwrite_output_dir",
     }

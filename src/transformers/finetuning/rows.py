@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 
 from ..data.corpus.blocks import open_arrow
 from ..data.corpus.csv_reader import CsvLayout
+from ..data.corpus.downloads import DOWNLOADS
 from ..data.corpus.fields import field_values, find_column
 from ..data.corpus.files import find_files
 from ..data.corpus.json_reader import has_a_record_a_line, json_records
@@ -42,7 +43,7 @@ def read_rows(split: str, flags: Flags, table: Any = None) -> list[Row]:
 
 
 def _of_file(file: CorpusFile, columns: dict[str, str], encoding: str | None) -> Iterable[Row]:
-    if file.kind == "text":
+    if file.kind in ("text", *DOWNLOADS):
         raise ValueError(
             f"{file} is read as plain text, which has no columns. Give it the suffix .jsonl, .csv, .tsv or .parquet, "
             "or name its format in --file_format."

@@ -39,7 +39,7 @@ from .recipe import first_rate, plan_training, search_rate
 from .results import scores_of, write_card, write_predictions
 from .rows import Row
 from .splits import load_splits, transformed
-from .start_model import load_config, load_tokenizer, new_model
+from .start_model import load_config, load_tokenizer, new_model, source_language
 from .tasks.base import Task, has_classes, report_flaws
 from .tasks.kinds import default_prefix, task_class
 from .trials import Trials
@@ -192,7 +192,8 @@ def _place(
     """The first process locks the folder, until `cleanup`."""
     wanted = Path(flags.get("output_dir", DEFAULT_OUTPUT_DIR)).expanduser().resolve()
     inherited = without(code_flags(saved.flags), ["objective", *saved.objects])
-    inherited |= {name: saved.flags[name] for name in ("src_lang", "tgt_lang") if saved.flags.get(name)}
+    codes = {"src_lang": source_language(saved), "tgt_lang": saved.flags.get("tgt_lang")}
+    inherited |= {name: code for name, code in codes.items() if code}
     derived = {"metric": task.metric.name, "prefix": task.prefix, "do_train": True}
     derived["pretraining"] = {} if flags.get("untrained") else pretraining_facts(Path(saved.source), saved.record)
     record = RunRecord(

@@ -16,6 +16,7 @@ from ..pretraining.model.carried_code import code_of
 from ..pretraining.model.config import check_config
 from ..pretraining.model.saved import SavedModel
 from ..pretraining.model.token_ids import fit_to_tokenizer
+from ..pretraining.objectives.languages import has_codes, set_language
 from ..pretraining.settings.flags import Flags
 from ..utils import logging
 from .tasks.base import Task
@@ -39,6 +40,12 @@ def load_config(saved: SavedModel, flags: Flags) -> PreTrainedConfig:
     return config
 
 
+def source_language(saved: SavedModel) -> str | None:
+    """The one that is given, or else the only one that the model was pretrained on."""
+    codes = saved.flags.get("src_lang")
+    return (codes[0] if len(codes) == 1 else None) if isinstance(codes, list) else codes
+
+
 def load_tokenizer(saved: SavedModel, flags: Flags, config: PreTrainedConfig) -> Any:
     tokenizer: Any = saved.tokenizer()
     if tokenizer.pad_token_id is None and not config.is_encoder_decoder:
@@ -47,8 +54,8 @@ def load_tokenizer(saved: SavedModel, flags: Flags, config: PreTrainedConfig) ->
     if tokenizer.pad_token_id is None or (writes and tokenizer.eos_token_id is None):
         raise ValueError(f"The tokenizer of {saved.source} lacks an `eos_token` or a `pad_token`. Save it with both.")
     tokenizer.padding_side = "right"
-    source = saved.flags.get("src_lang")
-    if not hasattr(type(tokenizer), "src_lang"):
+    source = source_language(saved)
+    if not has_codes(tokenizer):
         if named := flags.keys() & {"src_lang", "tgt_lang"}:
             raise ValueError(f"--{named.pop()} is for a tokenizer that has language codes. Drop it.")
         return tokenizer
@@ -59,8 +66,7 @@ def load_tokenizer(saved: SavedModel, flags: Flags, config: PreTrainedConfig) ->
             raise ValueError(
                 f"--{name} {code} is none of the tokenizer's codes, which look like {tokenizer.src_lang}."
             )
-        setattr(tokenizer, name, code)
-        tokenizer.init_kwargs[name] = code
+        set_language(tokenizer, name, code)
     return tokenizer
 
 

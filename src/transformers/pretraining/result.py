@@ -6,13 +6,13 @@ from functools import cached_property
 from typing import Any
 
 from ..modeling_utils import PreTrainedModel
-from ..models.auto.tokenization_auto import AutoTokenizer
 from ..tokenization_utils_base import PreTrainedTokenizerBase
 from .console import say
 from .distributed.fsdp import own_class
 from .job import Job
 from .model.build import ModelBuilder, load_weights, require_same_class
-from .model.token_ids import fit_to_tokenizer
+from .model.token_ids import take_vocabulary
+from .objectives.languages import load_with_codes
 from .settings.arguments import ModelArguments
 from .settings.flags import part_of
 from .settings.inputs import mark_as_pretrained
@@ -86,14 +86,14 @@ def stored_result(job: Job) -> PretrainingRun:
 
     def load() -> tuple[Any, Any]:
         args = part_of(flags, ModelArguments)
-        tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=args.trust_remote_code)
+        tokenizer = load_with_codes(str(path), trust_remote_code=args.trust_remote_code)
         # The run may have added tokens for its objective.
         if inputs.tokenizer is not None and len(inputs.tokenizer) == len(tokenizer):
             tokenizer = inputs.tokenizer
         if inputs.model is None:
             return ModelBuilder(args, inputs.code("model_class", flags)).load(str(path)), tokenizer
         require_same_class(inputs.model, str(path))
-        fit_to_tokenizer(inputs.model, tokenizer)
+        take_vocabulary(inputs.model, type(inputs.model.config).from_pretrained(path))
         load_weights(inputs.model, path)
         mark_as_pretrained(inputs.model, path)
         return inputs.model.eval(), tokenizer

@@ -15,6 +15,7 @@ from ..utils import CONFIG_NAME
 from .console import say, warn
 from .data.lanes import LaneRows
 from .data.prepare import PreparedText
+from .data.tokenizer import former_tokenizer
 from .distributed.signals import Preempted
 from .families import ENCODER_DECODER, FAMILIES, LIBRARY_TYPE_KEY, library_type, plain_outline
 from .folder.names import CARD_NAME, PLOT_NAME, RECORD_NAME, STATE_NAME
@@ -22,6 +23,7 @@ from .job import Job
 from .model.build import ModelBuilder, left_ordinary, load_weights, require_same_class
 from .model.carried_code import code_of
 from .model.config import check_config, check_memory, refuse_layer_drop
+from .model.embeddings import carry_embeddings
 from .model.operations import operations_of
 from .model.short_head import fits_short_head, use_short_head
 from .model.token_ids import fit_generation, fit_to_tokenizer
@@ -94,6 +96,9 @@ def prepare_model(job: Job, settings: Settings, config: PreTrainedConfig, text: 
         if (model := job.inputs.model) is None:
             builder, saved = ModelBuilder(settings.model, job.code("model_class")), _saved_model(job, settings.model)
             model = builder.rebuild(config, saved) if saved else builder.build(config, text.tokenizer)
+        if former := former_tokenizer(job, settings):
+            flags = settings.model
+            carry_embeddings(model, former, text.tokenizer, bool(flags.extend_tokenizer or flags.replace_tokenizer))
         fit_to_tokenizer(model, text.tokenizer)
         example = make_batch(text.objective, [text.rows.validation[0]], np.random.default_rng(0))
         is_own_stack = settings.family.architecture is not ENCODER_DECODER and not fits_short_head(model)

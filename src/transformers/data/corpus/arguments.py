@@ -3,16 +3,17 @@
 import math
 import os
 from dataclasses import InitVar, dataclass, field
-from typing import Literal
+from typing import Literal, get_args
 
 
 DEFAULT_VALIDATION_PERCENTAGE = 5.0
 DEFAULT_SHUFFLE_BUFFER_SIZE = 4096
 DEFAULT_STREAMED_EVAL_SAMPLES = 2048
+FileFormat = Literal["text", "json", "csv", "tsv", "parquet", "arrow", "wikiextractor", "leipzig", "moses"]
 _CHOICES = {
     "hold_out": ("spread", "head"),
-    "document": ("line", "file"),
-    "file_format": (None, "text", "json", "csv", "tsv", "parquet", "arrow"),
+    "document": ("line", "paragraph", "file"),
+    "file_format": (None, *get_args(FileFormat)),
 }
 
 
@@ -84,11 +85,13 @@ class CorpusArguments:
             "help": "Where validation text comes from: `spread` over every source, or the `head` of the corpus."
         },
     )
-    document: Literal["line", "file"] = field(
+    document: Literal["line", "paragraph", "file"] = field(
         default="line",
-        metadata={"help": "Whether each `line` of a text file is a document, or the whole `file` with its layout."},
+        metadata={
+            "help": "What a document is in a text file: a `line`, a `paragraph`, or the `file` with its layout."
+        },
     )
-    file_format: Literal["text", "json", "csv", "tsv", "parquet", "arrow"] | None = field(
+    file_format: FileFormat | None = field(
         default=None, metadata={"help": "Read all files as this, whatever their suffix."}
     )
     header_row: int | None = field(
@@ -102,6 +105,16 @@ class CorpusArguments:
         default=None,
         metadata={
             "help": "The sample to use if no text is named: Python's language `reference`, or that and `docstrings`."
+        },
+    )
+    keep_indentation: bool = field(
+        default=False, metadata={"help": "Keep the spaces that start a line or a record, for a lossless tokenizer."}
+    )
+    text_as_is: bool = field(
+        default=False,
+        metadata={
+            "help": "Go on even if a source is largely markup, numbers, URLs or wrapped lines, or most of a folder is "
+            "skipped."
         },
     )
     # Whether a program passes the training text itself.
@@ -121,6 +134,10 @@ class CorpusArguments:
     @property
     def takes_any_suffix(self) -> bool:
         return self.document == "file" or self.file_format is not None
+
+    @property
+    def can_keep_indentation(self) -> bool:
+        return self.document != "paragraph" and self.file_format not in ("wikiextractor", "leipzig")
 
     def _check_mixture(self) -> None:
         weights, alpha, count = self.source_weights, self.sampling_alpha, len(self.train_file or ())
@@ -185,6 +202,8 @@ class CorpusArguments:
         for name in ("encoding", "document", "file_format", "header_row", "quoted_cells"):
             if getattr(self, name) not in (None, "line") and not self.train_file and not self.validation_file:
                 raise ValueError(f"--{name} only applies to --train_file and --validation_file.")
+        if self.keep_indentation and not self.can_keep_indentation:
+            raise ValueError("--keep_indentation is for lines and records, which these are not. Drop it.")
         if self.streaming and self.preprocessing_num_workers:
             raise ValueError(
                 "--preprocessing_num_workers does nothing with --streaming, which tokenizes in the data loader. "

@@ -4,12 +4,13 @@ import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import chain
+from itertools import groupby
 from typing import IO, Any
 
 from .csv_reader import CsvLayout
 from .document_set import DocumentSet
 from .documents import MAX_DOCUMENT_CHARACTERS, MAX_FILE_DOCUMENT_CHARACTERS, cut_document, to_documents
+from .downloads import DOWNLOADS
 from .fields import SAMPLED_RECORDS, choose_field, choose_text_column, field_values
 from .json_reader import JsonLayout
 from .reading import CorpusFile, ReadState, TextReader, open_text
@@ -23,6 +24,7 @@ _WANTED_BLOCKS = 256
 _MIN_BLOCK_BYTES = 2**12
 _MAX_BLOCK_BYTES = 2**23
 _JSON_RECORD = re.compile(r'\s*\[?\s*\{\s*"[^"]+"\s*:')
+_UNSPACED = re.compile("[\u3000-\u30ff\u3400-\u9fff\uff00-\uffef]")
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,11 @@ class Block:
             return f"column {self.layout.header[self.layout.column]!r}"
         if column := self.layout.column if self.layout else self.column:
             return f"field {column!r}"
-        return "strings" if self.layout else "whole files" if self.file.kind == "whole" else "lines"
+        if download := DOWNLOADS.get(self.file.kind):
+            return download.field
+        return (
+            "strings" if self.layout else {"whole": "whole files", "text": "lines"}.get(self.file.kind, "paragraphs")
+        )
 
     def documents(self, reading: ReadState | None = None) -> Iterator[str]:
         reading = reading or ReadState()
@@ -63,10 +69,13 @@ class Block:
             yield from _whole_file(self.file, reading)
         elif self.layout is None and self.column is None:
             with open_text(self.file, self.span, reading) as reader:
-                yield from _line_documents(reader)
+                if download := DOWNLOADS.get(self.file.kind):
+                    yield from download.read(reader)
+                else:
+                    yield from reader.lines() if self.file.kind == "text" else _paragraphs(reader)
         else:
             for cell in self._cells(reading):
-                if not (documents := to_documents(cell)):
+                if not (documents := to_documents(cell, self.file.keep_indentation)):
                     reading.skipped[EMPTY_RECORDS] += 1
                 yield from documents
 
@@ -146,7 +155,8 @@ def _plan_textual(file: CorpusFile, column: str | None, block_bytes: int) -> lis
         with open_text(file) as reader:
             if _JSON_RECORD.match(head := reader.read(80)):
                 reader.fail(1, f"{head!r} may be JSON or text. Pass --file_format json or --file_format text.")
-    if file.is_compressed or file.encoding != "utf-8" or (layout is not None and not layout.one_record_a_line):
+    is_by_line = DOWNLOADS[file.kind].is_by_line if file.kind in DOWNLOADS else file.kind != "paragraphs"
+    if file.is_compressed or file.encoding != "utf-8" or not (layout.one_record_a_line if layout else is_by_line):
         return [Block(file, layout=layout, size=file.size)]
     return [Block(file, span, layout, size=span[1] - span[0]) for span in _spans(file.size, block_bytes)]
 
@@ -182,18 +192,21 @@ def open_arrow(file: CorpusFile, stream: IO[bytes]) -> Any:
     return open_table(pa.memory_map(file.path)).read_all()
 
 
-def _line_documents(reader: TextReader) -> Iterator[str]:
-    def rest_of_line() -> Iterator[str]:
-        while fragment := reader.readline(MAX_DOCUMENT_CHARACTERS):
-            yield fragment
-            if fragment.endswith("\n"):
-                return
+def _paragraphs(reader: TextReader) -> Iterator[str]:
+    """Blank lines set them apart. Their own lines are joined by a space, except in scripts that have none."""
 
-    while line := reader.readline(MAX_DOCUMENT_CHARACTERS):
-        if line.endswith("\n"):
-            yield from to_documents(line)
-        else:
-            yield from cut_document(chain([line.lstrip("\ufeff")], rest_of_line()))
+    def joined(lines: Iterator[str]) -> Iterator[str]:
+        before = " "
+        for line in lines:
+            text = line.lstrip() if before.endswith("\n") else line
+            is_unspaced = all(map(_UNSPACED.match, (before.rstrip()[-1:], text[:1])))
+            yield " " if before.endswith("\n") and not is_unspaced else ""
+            yield text.rstrip() if text.endswith("\n") else text
+            before = line
+
+    lines = (line.lstrip("\ufeff") for line in iter(lambda: reader.readline(MAX_DOCUMENT_CHARACTERS), ""))
+    for _, paragraph in groupby(lines, lambda line: not line.strip()):
+        yield from cut_document(joined(paragraph))
 
 
 def _whole_file(file: CorpusFile, reading: ReadState) -> Iterator[str]:

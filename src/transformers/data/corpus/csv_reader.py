@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import chain, islice
 
 from .documents import MAX_RECORD_CHARACTERS
-from .fields import TEXT_FLAG, choose_text_column, find_column
+from .fields import SEARCHED_RECORDS, TEXT_FLAG, choose_text_column, find_column
 from .reading import CorpusFile, TextReader, open_text
 
 
@@ -50,6 +50,11 @@ class CsvLayout:
                 "--header_row with the header's line, or with 0 if there is none, or else --text_column_name."
             )
         body = [row for row in csv.reader(lines[line:], delimiter=delimiter) if len(row) == len(header)]
+        if not (requested or find_column(header, "text")) and not all(map(any, zip(*body))):
+            # In a sorted export, the text may be missing from the first rows.
+            with open_text(file) as reader:
+                rows = csv.reader(islice(reader.records(), line, SEARCHED_RECORDS), delimiter=delimiter)
+                body = [row for row in rows if len(row) == len(header)]
         textual = [name for name, *cells in zip(header, *body) if not all(map(_NUMBER.fullmatch, cells))]
         textual += [name for name in header if len(header) == 1 or find_column([name], requested or "text")]
         column = choose_text_column(header, list(dict.fromkeys(textual)), requested, str(file), flag)

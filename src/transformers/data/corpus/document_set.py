@@ -4,11 +4,13 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from .documents import hashed_bytes
+
 
 def hash_documents(documents: Iterable[str]) -> np.ndarray:
     from xxhash import xxh3_64_intdigest
 
-    return np.fromiter((xxh3_64_intdigest(text.encode()) for text in documents), dtype=np.uint64)
+    return np.fromiter((xxh3_64_intdigest(hashed_bytes(text)) for text in documents), dtype=np.uint64)
 
 
 class DocumentSet:

@@ -29,16 +29,23 @@ def cut_document(fragments: Iterable[str], limit: int = MAX_DOCUMENT_CHARACTERS)
         yield rest.rstrip()
 
 
-def to_documents(text: str | None) -> Iterable[str]:
+def to_documents(text: str | None, keep_indentation: bool = False) -> Iterable[str]:
     """The documents in one line or cell: none if it is null or blank, and several if it is very long."""
     if not text:
         return ()
     if "\r" in text:
         text = _LINE_END.sub("\n", text)
-    text = text.lstrip("\ufeff").strip()
-    if len(text) > MAX_DOCUMENT_CHARACTERS:
-        return cut_document([text])
-    return (text,) if text else ()
+    text = text.lstrip("\ufeff").rstrip()
+    body = text.lstrip()
+    if len(body) > MAX_DOCUMENT_CHARACTERS:
+        return cut_document([body])
+    indentation = text[: len(text) - len(body)].rpartition("\n")[2] if keep_indentation else ""
+    return (indentation + body,) if body else ()
+
+
+def hashed_bytes(document: str) -> bytes:
+    """What a document is known by. A line is the same with and without its indentation."""
+    return (document if "\n" in document else document.lstrip()).encode()
 
 
 def looks_like_code(text: str) -> bool:

@@ -7,6 +7,8 @@ from typing import Any
 
 
 SAMPLED_RECORDS = 100
+# How far the first value of a field is looked for, if the text could be there.
+SEARCHED_RECORDS = 10_000
 TEXT_FLAG = "--text_column_name"
 _MAX_DEPTH = 8
 
@@ -69,6 +71,21 @@ def _strings(record: dict[str, Any], depth: int = 0) -> Iterator[tuple[str, int]
                 yield name, len(item)
             elif isinstance(item, dict) and depth < _MAX_DEPTH:
                 yield from ((f"{name}.{path}", length) for path, length in _strings(item, depth + 1))
+
+
+def sample_records(records: Iterator[Any], requested: str | None) -> list[Any]:
+    """The first ones. In a sorted export the text may be missing from those, so the first that has it comes too."""
+    sample = list(islice(records, SAMPLED_RECORDS))
+    objects = [record for record in sample if isinstance(record, dict)]
+    names = {name for record in objects for name in record}
+    if requested or find_column(names, "text"):
+        return sample
+    empty = {name for name in names if all(record.get(name) in (None, "") for record in objects)}
+    for record in islice(records, SEARCHED_RECORDS if empty else 0):
+        if isinstance(record, dict) and (found := {name for name in empty if record.get(name) not in (None, "")}):
+            sample.append(record)
+            empty -= found
+    return sample
 
 
 def choose_field(records: Sequence[dict[str, Any]], requested: str | None, where: str) -> str:

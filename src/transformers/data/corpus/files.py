@@ -5,8 +5,8 @@ import json
 import os
 import re
 import zipfile
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 
 from .reading import FORMATS, CorpusFile
@@ -16,6 +16,14 @@ PathFilter = Callable[[str], bool]
 
 _UNSUPPORTED = (".tar", ".tgz", ".7z", ".rar", ".pdf", ".doc", ".docx", ".rtf", ".xls", ".xlsx", ".ods")
 _NOT_DATA = re.compile(r"(readme|licen[cs]e|notice)(\.(md|txt))?|dataset_infos?\.json", re.IGNORECASE)
+
+
+@dataclass
+class LeftOut:
+    """What a folder holds besides data: what is set `aside` as hidden or about the data, and files of `other_formats`."""
+
+    aside: list[str] = field(default_factory=list)
+    other_formats: list[CorpusFile] = field(default_factory=list)
 
 
 def saved_splits(path: str) -> list[str]:
@@ -28,11 +36,21 @@ def is_saved_dataset(path: str) -> bool:
     return Path(path, "state.json").is_file() and Path(path, "dataset_info.json").is_file()
 
 
+def matching_paths(pattern: str) -> Iterator[str]:
+    """As much of its start as exists is no pattern, and nor are brackets that some name really has."""
+    if os.path.exists(pattern):
+        return iter([pattern])
+    start = next((folder for folder in PurePath(pattern).parents if os.path.isdir(folder)), PurePath())
+    rest = str(PurePath(pattern).relative_to(start))
+    literal, wild = (str(PurePath(glob.escape(str(start)), each)) for each in (rest.replace("[", "[[]"), rest))
+    return glob.iglob(literal if "[" in rest and any(glob.iglob(literal, recursive=True)) else wild, recursive=True)
+
+
 def find_files(
     patterns: list[str],
     split: str,
     skip: PathFilter | None = None,
-    left_out: list[str] | None = None,
+    left_out: LeftOut | None = None,
     whole: bool = False,
 ) -> list[CorpusFile]:
     """
@@ -42,10 +60,9 @@ def find_files(
     `left_out`. If text files are read `whole`, they are the data, whatever their suffix.
     """
     files: dict[tuple[str, str | None], CorpusFile] = {}
-    finder = _Finder(split, skip, [] if left_out is None else left_out, whole)
+    finder = _Finder(split, skip, left_out or LeftOut(), whole)
     for pattern in map(os.path.expanduser, patterns):
-        paths = [pattern] if os.path.exists(pattern) else sorted(glob.glob(pattern, recursive=True))
-        if not paths:
+        if not (paths := sorted(matching_paths(pattern))):
             hint = "For remote data use --dataset_name." if "://" in pattern else f"Looked from {os.getcwd()}."
             raise FileNotFoundError(f"No file or folder matches {pattern}. {hint}")
         found = [file for path in paths for file in finder.expand(os.path.abspath(path))]
@@ -65,7 +82,7 @@ def find_files(
 class _Finder:
     split: str
     skip: PathFilter | None
-    left_out: list[str]
+    left_out: LeftOut
     whole: bool
 
     def expand(self, path: str) -> list[CorpusFile]:
@@ -101,7 +118,7 @@ class _Finder:
             for part in PurePath(name).parts
             if part.startswith(prefixes) or _NOT_DATA.fullmatch(part)
         }
-        self.left_out += [os.path.join(folder, name) for name in sorted(other)]
+        self.left_out.aside += [os.path.join(folder, name) for name in sorted(other)]
         return sorted(set(names) - other)
 
     def _of_known_format(self, files: list[CorpusFile]) -> list[CorpusFile]:
@@ -109,5 +126,5 @@ class _Finder:
         known = [file for file in files if file.suffix in FORMATS]
         if self.whole or not known:
             return files
-        self.left_out += [str(file) for file in files if file.suffix not in FORMATS]
+        self.left_out.other_formats += [file for file in files if file.suffix not in FORMATS]
         return known

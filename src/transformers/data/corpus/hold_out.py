@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from .arguments import CorpusArguments
+from .documents import hashed_bytes
 from .sources import Split, is_stream, text_features
 
 
@@ -16,7 +17,7 @@ _INTERLEAVED_SHARDS = 8
 
 
 def _hashes(table: Any) -> np.ndarray:
-    return np.array([zlib.crc32(text) for text in table["text"].cast("binary").to_pylist()], dtype=np.int64)
+    return np.array([zlib.crc32(hashed_bytes(text)) for text in table["text"].to_pylist()], dtype=np.int64)
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class HoldOut:
 
     def holds_out(self, text: str) -> bool:
         """Of a stream."""
-        return zlib.crc32(text.encode()) < self.percentage / 100 * 2**32
+        return zlib.crc32(hashed_bytes(text)) < self.percentage / 100 * 2**32
 
     def split(self, texts: Split, args: CorpusArguments) -> tuple[Split, Split]:
         """The documents to train on, and those held out, in an order whose start comes from all through `texts`."""

@@ -5,11 +5,11 @@ import re
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import accumulate
 from typing import Any
 
 from .documents import MAX_JSON_CHARACTERS, MAX_RECORD_CHARACTERS
-from .fields import SAMPLED_RECORDS, choose_field, field_values, find_column
+from .fields import choose_field, field_values, find_column, sample_records
 from .reading import CorpusFile, TextReader, open_text
 
 
@@ -31,7 +31,7 @@ class JsonLayout:
     def detect(cls, file: CorpusFile, requested: str | None) -> "JsonLayout":
         by_line = has_a_record_a_line(file)
         with open_text(file) as reader:
-            sample = [record for _, record in islice(json_records(reader, by_line), SAMPLED_RECORDS)]
+            sample = sample_records((record for _, record in json_records(reader, by_line)), requested)
         if not (records := [record for record in sample if isinstance(record, dict)]):
             return cls(by_line, None, frozenset())
         column = choose_field(records, requested, str(file))
@@ -62,16 +62,25 @@ def has_a_record_a_line(file: CorpusFile) -> bool:
         lines = filter(str.strip, iter(lambda: reader.readline(MAX_RECORD_CHARACTERS), ""))
         first, second = next(lines, ""), next(lines, "")
     is_cut = len(first) == MAX_RECORD_CHARACTERS
-    return file.suffix != ".json" if is_cut else bool(second and _RECORD.fullmatch(first))
+    by_line = file.suffix != ".json" if is_cut else bool(second and _RECORD.fullmatch(first))
+    if not by_line and (file.is_compressed or file.size > MAX_JSON_CHARACTERS):
+        _require_within_limit(file)
+    return by_line
+
+
+def _require_within_limit(file: CorpusFile) -> None:
+    """It is counted a little at a time, since parsing takes several times its size in memory."""
+    with open_text(file) as reader:
+        sizes = accumulate(map(len, iter(lambda: reader.read(2**20), "")))
+        if any(size > MAX_JSON_CHARACTERS for size in sizes):
+            reader.fail(
+                1, f"this JSON is longer than the limit of {MAX_JSON_CHARACTERS:,} characters. Use JSON Lines."
+            )
 
 
 def json_records(reader: TextReader, by_line: bool) -> Iterator[tuple[int, Any]]:
     """Top-level values and the items of top-level arrays, each with the line on which that value starts."""
-    for line, text in enumerate(reader.records() if by_line else [reader.read(MAX_JSON_CHARACTERS + 1)], 1):
-        if len(text) > MAX_JSON_CHARACTERS:
-            reader.fail(
-                line, f"this JSON is longer than the limit of {MAX_JSON_CHARACTERS:,} characters. Use JSON Lines."
-            )
+    for line, text in enumerate(reader.records() if by_line else [reader.read(MAX_JSON_CHARACTERS)], 1):
         start = 0
         while (position := _SPACE.match(text, start).end()) < len(text):  # type: ignore[union-attr]
             try:

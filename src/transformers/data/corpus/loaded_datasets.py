@@ -9,6 +9,7 @@ from .blocks import EMPTY_RECORDS, NOT_TEXT, choose_table_field, root_column
 from .documents import to_documents
 from .fields import SAMPLED_RECORDS, choose_field, field_values
 from .sources import Source, Split, is_stream, report_skipped, text_features
+from .text_check import check_documents
 
 
 TABLE_SHARDS = 16
@@ -29,6 +30,11 @@ def dataset_source(dataset: Split, args: CorpusArguments, name: str) -> Source:
     requested = args.text_column_name
     field = choose_table_field(schema, rows, requested, name) if schema else choose_field(rows, requested, name)
     root = root_column(schema.names if schema else list(rows[0]), field)
+    if not args.text_as_is:
+        cells = [row.get(root) for row in rows]
+        if not is_stream(dataset):
+            cells = dataset.select_columns([root])[:: len(dataset) // SAMPLED_RECORDS + 1][root] if rows else []
+        check_documents(name, [text for text in _texts(cells, root, field) if text and isinstance(text, str)])
 
     options: dict[str, Any] = {"batched": True, "input_columns": root, "remove_columns": [root]}
     options["fn_kwargs"] = {"root": root, "field": field}
@@ -43,6 +49,7 @@ def dataset_source(dataset: Split, args: CorpusArguments, name: str) -> Source:
     report_skipped(name_of_part, Counter({kind: sum(each) for kind, each in counts.items()}))
     if args.streaming and not is_stream(dataset) and rows:
         dataset = dataset.to_iterable_dataset(num_shards=min(len(dataset), TABLE_SHARDS))
+    options["fn_kwargs"] = options["fn_kwargs"] | {"keep_indentation": args.keep_indentation}
     return Source(name, dataset.select_columns([root]).map(_cells_to_documents, **options), field=f"field {field!r}")
 
 
@@ -50,8 +57,8 @@ def _texts(cells: list[Any], root: str, field: str) -> list[str | None]:
     return [text for cell in cells for text in field_values({root: cell}, field)]
 
 
-def _cells_to_documents(cells: list[Any], root: str, field: str) -> dict[str, list[str]]:
-    return {"text": [document for text in _texts(cells, root, field) for document in to_documents(text)]}
+def _cells_to_documents(cells: list[Any], root: str, field: str, keep_indentation: bool) -> dict[str, list[str]]:
+    return {"text": [each for text in _texts(cells, root, field) for each in to_documents(text, keep_indentation)]}
 
 
 def _count_skipped(cells: list[Any], root: str, field: str) -> dict[str, list[int]]:

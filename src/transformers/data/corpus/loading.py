@@ -21,6 +21,7 @@ if is_datasets_available():
 logger = logging.get_logger(__name__)
 
 _VALIDATION_NAMES = ("validation", "valid", "dev")
+_WITHOUT_COLUMNS = {"text", "whole", "paragraphs", "wikiextractor", "leipzig"}
 
 
 def load_text_corpus(
@@ -38,6 +39,7 @@ def load_text_corpus(
     The same text gives the same documents however it was saved: they are stripped, null and blank ones are left out,
     and those over 65,536 characters are cut between words. If there is no validation data, a hash of each document's
     text decides whether it is held out of training. A document of the validation or the test split is never in `train`.
+    A source that is largely markup, numbers, URLs or wrapped lines is a `ValueError`, unless `text_as_is` is set.
 
     Args:
         args ([`CorpusArguments`]):
@@ -131,21 +133,26 @@ def _find_split_files(
         if any(rest.values()) and rest != files["train"]:
             logger.warning("--train_file takes in files that --validation_file names. They are left out of training.")
             files["train"] = rest
-    _check_flags_apply([file for split in files.values() for each in split.values() for file in each], args, paths)
-    return files
+    found = [file for split in files.values() for each in split.values() for file in each]
+    _check_flags_apply(found, args, paths)
+    has_company = len({file.identity for file in found if file.kind not in ("parquet", "arrow")}) > 1
+    return {
+        split: {name: [replace(file, has_company=has_company) for file in each] for name, each in sources.items()}
+        for split, sources in files.items()
+    }
 
 
 def _check_flags_apply(files: list[CorpusFile], args: CorpusArguments, paths: list[str] | None) -> None:
     kinds = {file.kind for file in files}
     if args.encoding and kinds <= {"parquet", "arrow"}:
         raise ValueError("--encoding does not apply to Parquet and Arrow files, which are always UTF-8. Drop it.")
-    if paths and kinds <= {"text", "whole"} and (args.text_column_name or "text").lower() != "text":
+    if paths and kinds <= _WITHOUT_COLUMNS and (args.text_column_name or "text").lower() != "text":
         raise ValueError(
             f"--text_column_name {args.text_column_name} does not apply: {files[0]} is read as plain text, "
             "which has no columns. Drop the flag, or name its format in --file_format."
         )
-    if args.document == "file" and "whole" not in kinds:
-        raise ValueError(f"--document file is for text files, but {files[0]} has records, which are whole. Drop it.")
+    if args.document != "line" and not kinds & {"whole", "paragraphs"}:
+        raise ValueError(f"--document is for text files, but {files[0]} has records, which are whole. Drop it.")
     for name in ("header_row", "quoted_cells"):
         if getattr(args, name) is not None and not kinds & {"csv", "tsv"}:
             raise ValueError(f"--{name} is for CSV and TSV files, and there is none. Drop it, or pass --file_format.")

@@ -127,11 +127,11 @@ class CorpusPacker:
     def result(self, train: Any, validation: Any, test: Any) -> PackedCorpus:
         return PackedCorpus(train, validation, test, self.length, self.counts, self.shares, self.validation_rows)
 
-    def _pack(self, texts: Split, split: str, limit: int | None) -> tuple[Any, PackingCounts]:
+    def pack(self, texts: Split, split: str, limit: int | None) -> tuple[Any, PackingCounts]:
         return pack_split(self.prepare(texts), split, self.encoder, self.length, limit, self.args)
 
     def _pack_whole(self, texts: Split, split: str, limit: int | None, name: str) -> Any:
-        rows, counts = self._pack(texts, split, limit)
+        rows, counts = self.pack(texts, split, limit)
         require_a_sequence(counts.kept_tokens + counts.dropped_tokens, self.length, split, name)
         self.counts[split] = self.counts[split] + counts if split in self.counts else counts
         return rows
@@ -199,7 +199,7 @@ class CorpusPacker:
             limits: list[Any] = apportion([1 / len(sources)] * len(sources), limit) if limit else [None] * len(sources)
             for source, most in zip(sources, limits):
                 if most != 0:
-                    rows, counted = self._pack(source.texts, "validation", most)
+                    rows, counted = self.pack(source.texts, "validation", most)
                     tables |= {source.name: rows} if rows else {}
                     counts += counted
             if lacking := [source.name for source in sources if source.name not in tables]:
@@ -215,5 +215,5 @@ class CorpusPacker:
     def test(self) -> Any:
         if self.corpus.test is None:
             return None
-        rows, self.counts["test"] = self._pack(self.corpus.test, "test", self.args.max_eval_samples)
+        rows, self.counts["test"] = self.pack(self.corpus.test, "test", self.args.max_eval_samples)
         return rows

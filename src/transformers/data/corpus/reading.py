@@ -14,11 +14,13 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from importlib import import_module
+from itertools import chain
 from pathlib import PurePath
 from typing import IO, Any, NoReturn
 
-from .documents import MAX_RECORD_CHARACTERS
+from .documents import MAX_DOCUMENT_CHARACTERS, MAX_RECORD_CHARACTERS, cut_document, to_documents
 
 
 FORMATS = {
@@ -30,6 +32,17 @@ FORMATS = {
     ".arrow": "arrow",
 }
 _COMPRESSIONS = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd", ".lz4")
+
+
+@lru_cache(maxsize=4)
+def _opened_archive(path: str, *state: int) -> zipfile.ZipFile:
+    return zipfile.ZipFile(path)
+
+
+def _archive(path: str) -> zipfile.ZipFile:
+    """Opening one reads the list of all its members, so each process keeps it open until it changes."""
+    stat = os.stat(path)
+    return _opened_archive(path, os.getpid(), stat.st_ino, stat.st_size, stat.st_ctime_ns)
 
 
 @dataclass
@@ -50,6 +63,9 @@ class CorpusFile:
     file_format: str | None = None
     header_row: int | None = None
     quoted_cells: bool | None = None
+    keep_indentation: bool = False
+    # Whether `--encoding` would hold for other files too.
+    has_company: bool = field(default=False, repr=False)
 
     def __str__(self) -> str:
         return self.path if self.member is None else f"{self.member} in {self.path}"
@@ -69,9 +85,14 @@ class CorpusFile:
         return self.member is not None or self.name.suffix in _COMPRESSIONS
 
     @property
+    def plain_name(self) -> str:
+        """Without its folder and its compression: `c4.json` for `en/C4.JSON.gz`."""
+        return (CorpusFile(self.name.stem) if self.name.suffix in _COMPRESSIONS else self).name.name
+
+    @property
     def suffix(self) -> str:
-        """The suffix that tells the format: `.json` for `C4.JSON.gz`."""
-        return CorpusFile(self.name.stem).name.suffix if self.name.suffix in _COMPRESSIONS else self.name.suffix
+        """The one that tells the format."""
+        return PurePath(self.plain_name).suffix
 
     @property
     def kind(self) -> str:
@@ -85,11 +106,12 @@ class CorpusFile:
         damage = (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError, zipfile.BadZipFile, pa.ArrowInvalid)
         try:
             with ExitStack() as stack:
-                raw = stack.enter_context(open(self.path, "rb"))
-                stream: Any = raw if self.member is None else zipfile.ZipFile(raw).open(self.member)
+                entry = self._entry
+                raw = stack.enter_context(_archive(self.path).open(entry) if entry else open(self.path, "rb"))
+                stream: Any = raw
                 if reading is not None:
-                    start, size = raw.tell(), self.size
-                    reading.progress = lambda: (raw.tell() - start) / size
+                    size = entry.file_size if entry else self.size
+                    reading.progress = lambda: raw.tell() / size
                 if self.name.suffix in (".zst", ".zstd"):
                     stream = zstd.open(stream, options={zstd.DecompressionParameter.window_log_max: 31})
                 elif self.name.suffix == ".lz4":
@@ -106,12 +128,18 @@ class CorpusFile:
             ) from error
 
     @property
+    def _entry(self) -> zipfile.ZipInfo | None:
+        return None if self.member is None else _archive(self.path).getinfo(self.member)
+
+    @property
     def size(self) -> int:
         """The bytes that it takes on disk."""
-        if self.member is None:
-            return os.path.getsize(self.path)
-        with zipfile.ZipFile(self.path) as archive:
-            return archive.getinfo(self.member).compress_size
+        return entry.compress_size if (entry := self._entry) else os.path.getsize(self.path)
+
+    def encoding_advice(self, example: str) -> str:
+        if self.has_company:
+            return "Save this file as UTF-8. Name an --encoding only if all the files have it, since it holds for all"
+        return f"Save the file as UTF-8, or name its encoding, as in --encoding {example}"
 
     def with_encoding(self, requested: str | None) -> "CorpusFile":
         """This file with the encoding that its byte-order mark declares, or else the `requested` one, or else UTF-8."""
@@ -127,9 +155,8 @@ class CorpusFile:
         # NUL is valid in every encoding, so nothing else would stop these files. Scraped text has only a stray one.
         if head.count("\0") > len(start) / 100:
             raise ValueError(
-                f"{self} starts with many NUL bytes, so it is not {encoding.name} text. If it is UTF-16, pass --encoding "
-                "utf-16-le or utf-16-be. If it is UTF-32, save it as UTF-8. If it is compressed or Parquet, give it the "
-                "matching suffix."
+                f"{self} starts with many NUL bytes, so it is not {encoding.name} text. It may be UTF-16. "
+                f"{self.encoding_advice('utf-16-le or utf-16-be')}. If it is UTF-32, save it as UTF-8. If it is compressed or Parquet, give it the matching suffix."
             )
         # Python's utf-16 reads the mark itself, and leaves it out of the text.
         return replace(self, encoding="utf-16" if encoding.name in ("utf-16le", "utf-16be") else encoding.name)
@@ -157,11 +184,25 @@ class TextReader:
             before = error.object[: error.start].decode(self.file.encoding, errors="ignore")
             self.fail(
                 self.lines_read + before.count("\n") + 1,
-                f"the bytes after {before.rpartition(chr(10))[2][-30:]!r} are not valid {self.file.encoding}. Save "
-                "the file as UTF-8, or name its encoding, as in --encoding cp1252.",
+                f"the bytes after {before.rpartition(chr(10))[2][-30:]!r} are not valid {self.file.encoding}. "
+                f"{self.file.encoding_advice('cp1252')}.",
             )
         self.lines_read += text.endswith("\n")
         return text
+
+    def _rest_of_line(self) -> Iterator[str]:
+        while fragment := self.readline(MAX_DOCUMENT_CHARACTERS):
+            yield fragment
+            if fragment.endswith("\n"):
+                return
+
+    def lines(self) -> Iterator[str]:
+        """Each as a document."""
+        while line := self.readline(MAX_DOCUMENT_CHARACTERS):
+            if line.endswith("\n") or len(line) < MAX_DOCUMENT_CHARACTERS:
+                yield from to_documents(line, self.file.keep_indentation)
+            else:
+                yield from cut_document(chain([line.lstrip("\ufeff")], self._rest_of_line()))
 
     def records(self) -> Iterator[str]:
         """Lines that have to be parsed whole. Files that were joined end to end may have a byte-order mark in any."""

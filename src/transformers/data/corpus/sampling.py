@@ -29,7 +29,7 @@ def sample_documents(texts: Iterable[Any], max_characters: float, in_bytes: bool
         )
     sample = []
     for item in _in_sampling_order(texts):
-        for document in to_documents(item["text"] if isinstance(item, dict) else item):
+        for document in to_documents(item["text"] if isinstance(item, dict) else item, keep_indentation=True):
             sample.append(document)
             max_characters -= len(document.encode() if in_bytes else document)
             if max_characters <= 0:

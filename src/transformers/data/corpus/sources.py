@@ -18,9 +18,12 @@ import numpy as np
 from ...utils import is_datasets_available, logging
 from .arguments import CorpusArguments
 from .blocks import Block, choose_block_bytes, plan_blocks
+from .checksums import remembered_checksums
 from .documents import batch_documents, looks_like_code
-from .files import PathFilter, find_files
+from .downloads import DOWNLOADS
+from .files import LeftOut, PathFilter, find_files
 from .reading import FORMATS, CorpusFile, ReadState, open_text
+from .text_check import AS_IS, check_blocks
 
 
 if is_datasets_available():
@@ -122,6 +125,47 @@ def _source_names(values: list[str]) -> list[str]:
     return [name if names.count(name) == 1 else f"{name}_{index + 1}" for index, name in enumerate(names)]
 
 
+def _files_of(
+    name: str, patterns: list[str], split: str, args: CorpusArguments, skip: PathFilter | None
+) -> list[CorpusFile]:
+    left_out = LeftOut()
+    options = {each: getattr(args, each) for each in ("file_format", "header_row", "quoted_cells", "keep_indentation")}
+    files = [replace(file, **options) for file in find_files(patterns, split, skip, left_out, args.takes_any_suffix)]
+    if download := DOWNLOADS.get(args.file_format or ""):
+        if not (chosen := download.select(files, args.text_column_name)):
+            raise ValueError(f"No file of {name} is {download.title}. Check --file_format {args.file_format}.")
+        left_out.aside += sorted(map(str, set(files) - set(chosen)))
+        files = chosen
+    elif args.document == "file" and any(file.kind == "text" for file in files):
+        left_out.other_formats += [file for file in files if file.kind != "text"]
+        files = [replace(file, file_format="whole") for file in files if file.kind == "text"]
+    elif args.document == "paragraph":
+        files = [replace(file, file_format="paragraphs") if file.kind == "text" else file for file in files]
+    _report_left_out(name, files, left_out, args)
+    return files
+
+
+def _report_left_out(name: str, files: list[CorpusFile], left_out: LeftOut, args: CorpusArguments) -> None:
+    def listing(names: list[str]) -> str:
+        return ", ".join(names[:3]) + (", ..." if names[3:] else "")
+
+    others = sorted(left_out.other_formats, key=lambda file: -file.size)
+    advice = (
+        "To read them, name them directly, or pass --file_format text. For a folder of code, pass --document file."
+    )
+    read, skipped = (sum(file.size for file in each) for each in (files, others))
+    if skipped > read and not args.text_as_is:
+        raise ValueError(
+            f"Only {_amount(read)} of {name} would be read, such as {files[0]}, and {_amount(skipped)} skipped for "
+            f"their format: {listing(list(map(str, others)))}. {advice} {AS_IS}"
+        )
+    if names := [*left_out.aside, *map(str, others)]:
+        logger.warning(
+            f"Skipping {len(names):,} file(s) or folder(s) of {name} that are hidden, of another format, or about the "
+            f"data: {listing(names)}. {'' if args.file_format in DOWNLOADS else advice}".rstrip()
+        )
+
+
 def find_sources(
     values: list[str], split: str, args: CorpusArguments, skip: PathFilter | None
 ) -> dict[str, list[CorpusFile]]:
@@ -131,21 +175,7 @@ def find_sources(
     sources = {}
     seen: set[tuple[str, str | None]] = set()
     for name, patterns in groups.items():
-        left_out: list[str] = []
-        files = find_files(list(patterns), split, skip, left_out, args.takes_any_suffix)
-        files = [
-            replace(file, file_format=args.file_format, header_row=args.header_row, quoted_cells=args.quoted_cells)
-            for file in files
-        ]
-        if args.document == "file" and any(file.kind == "text" for file in files):
-            left_out += [str(file) for file in files if file.kind != "text"]
-            files = [replace(file, file_format="whole") for file in files if file.kind == "text"]
-        if left_out:
-            logger.warning(
-                f"Skipping {len(left_out):,} file(s) or folder(s) of {name} that are hidden, of another format, or about "
-                f"the data: {', '.join(left_out[:3])}{', ...' if left_out[3:] else ''}. To read them, name them "
-                "directly, or pass --file_format text. For a folder of code, pass --document file."
-            )
+        files = _files_of(name, list(patterns), split, args, skip)
         sources[name] = [file for file in files if file.identity not in seen]
         seen.update(file.identity for file in files)
     return sources
@@ -158,7 +188,10 @@ def load_sources(files: dict[str, list[CorpusFile]], args: CorpusArguments, cach
     }
     sources = []
     for name, blocks in plans.items():
-        _warn_of_code_in_lines(name, blocks)
+        if not args.text_as_is:
+            check_blocks(name, blocks)
+        if not args.keep_indentation:
+            _warn_of_code_in_lines(name, blocks)
         texts = (
             stream_of_blocks(name, blocks) if args.streaming else _table(name, files[name], blocks, args, cache_dir)
         )
@@ -222,9 +255,10 @@ def block_rows(blocks: list[Block], skip_counter: SkipCounter) -> Iterator[dict[
 def _table(
     name: str, files: list[CorpusFile], blocks: list[Block], args: CorpusArguments, cache_dir: str | None
 ) -> "datasets.Dataset":
-    stamps = [(file, (stat := os.stat(file.path)).st_size, stat.st_mtime_ns, stat.st_ctime_ns) for file in files]
-    key = hashlib.sha256(repr((_READER_VERSION, stamps, args.text_column_name, args.encoding)).encode()).hexdigest()
-    folder = Path(cache_dir or datasets.config.HF_DATASETS_CACHE, "text_corpus", key[:32]).expanduser()
+    cache = Path(cache_dir or datasets.config.HF_DATASETS_CACHE).expanduser()
+    checksums = remembered_checksums(list(dict.fromkeys(file.path for file in files)), cache)
+    key = repr((_READER_VERSION, files, checksums, args.text_column_name, args.encoding))
+    folder = cache / "text_corpus" / hashlib.sha256(key.encode()).hexdigest()[:32]
     if args.overwrite_cache or not (folder / "documents.arrow").exists():
         _write_documents(blocks, folder)
     report_skipped(name, Counter(json.loads((folder / "skipped.json").read_bytes())))

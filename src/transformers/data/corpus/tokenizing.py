@@ -33,11 +33,11 @@ class DocumentEncoder:
     Turns documents into one array of ids, with EOS after each, or SEP for a tokenizer such as BERT's that has no EOS.
 
     Sentinels, and tokens that have a role such as EOS, are tokenized as ordinary characters where the text spells them
-    out. Tokens that the user has added keep their ids, and so does `<unk>`, which corpora such as WikiText use to mean
-    just what the tokenizer means by it.
+    out, and so are those in `as_text`. Other tokens that the user has added keep their ids. So does `<unk>`, which
+    corpora such as WikiText use to mean just what the tokenizer means by it.
     """
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, as_text: Sequence[str] = ()) -> None:
         self.eos_id = tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
         if self.eos_id is None:
             raise ValueError("The tokenizer has no `eos_token`, which is needed to separate documents. Set one.")
@@ -46,6 +46,7 @@ class DocumentEncoder:
         roles = {
             str(getattr(tokenizer, name)) for name in tokenizer.SPECIAL_TOKENS_ATTRIBUTES if getattr(tokenizer, name)
         }
+        roles.update(as_text)
         reserved = {index for piece, index in vocab.items() if piece in roles or _SENTINEL.fullmatch(piece)}
         reserved -= {self.unk_id}
 

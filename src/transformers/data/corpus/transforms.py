@@ -21,7 +21,7 @@ def transform_documents(documents: Iterable[str], transform: Transform) -> list[
                 f"The transform must return text, but gave a {type(result).__name__} for {document[:40]!r}. To drop a "
                 'document, return "".'
             )
-        results += to_documents(result)
+        results += to_documents(result, keep_indentation=document[:1] in " \t")
     return results
 
 

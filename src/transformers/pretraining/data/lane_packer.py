@@ -13,7 +13,7 @@ from ...data.corpus.tokenizing import DocumentEncoder
 from ...data.corpus.transforms import Transform, transform_documents
 from .lanes import LaneRows, LaneSource
 from .run_corpus import TransformingPacker
-from .shards import FileShards, StreamShards
+from .shards import FileShards, Shards, StreamShards
 
 
 def _encode(encoder: DocumentEncoder, transform: Transform | None, documents: list[str]) -> np.ndarray:
@@ -26,12 +26,13 @@ class LanePacker(TransformingPacker):
     def _source(self, name: str, texts: Split, parts: list[Source], share: float, limit: int | None) -> LaneSource:
         if self.run.transform is None:
             probe_stream(texts, self.encoder, self.length, name)
+        shards: Shards
         if blocks := [block for part in parts for block in part.blocks]:
             percentage = self.corpus.held_out_percentage
-            return LaneSource(
-                name, FileShards(name, blocks, HoldOut(percentage) if percentage else None), share, limit
-            )
-        return LaneSource(name, StreamShards(texts, self.seed), share, limit)
+            shards = FileShards(name, blocks, HoldOut(percentage) if percentage else None)
+        else:
+            shards = StreamShards(texts, self.seed)
+        return LaneSource(name, shards, share, limit, self.code_of(texts, "train"))
 
     def _lanes(self, sources: list[LaneSource]) -> LaneRows:
         encode = partial(_encode, self.encoder, self.run.transform)

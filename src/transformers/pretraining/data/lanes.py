@@ -4,7 +4,7 @@ process reads and tokenizes only the lanes of its own rows, and any process can 
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple
@@ -36,12 +36,13 @@ class Cursor(NamedTuple):
 
 @dataclass
 class LaneSource:
-    """Its `share` of the rows comes from `shards`. With a `limit`, it repeats that many rows."""
+    """Its `share` of the rows comes from `shards`. With a `limit`, it repeats that many. A `code` goes before each."""
 
     name: str
     shards: Shards
     share: float = 1.0
     limit: int | None = None
+    code: Sequence[int] = ()
     # A resume keeps this, since the saved places count passages.
     characters: int = 0
 
@@ -149,7 +150,7 @@ class _Lane:
             elif self.cursor.start.epoch > epoch + _MAX_EMPTY_ROUNDS * lanes:
                 raise ValueError(f"{self._source.name} has no text to train on. Check it, and any --transform.")
         self.cursor = self.cursor._replace(rest=ids[length:], rows=self.cursor.rows + 1)
-        return ids[:length]
+        return np.insert(ids[:length], 0, self._source.code) if self._source.code else ids[:length]
 
 
 class LaneReader:

@@ -3,9 +3,10 @@
 import json
 import math
 import shutil
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -21,14 +22,18 @@ from ..folder.names import WORK_NAME
 from ..job import Job
 from ..model.positions import check_positions, most_positions
 from ..model.token_ids import vocabulary_size
+from ..objectives.bart import BartDenoising
 from ..objectives.base import Objective
-from ..objectives.catalog import build_objective
+from ..objectives.catalog import build_objective, prefix_tokens
+from ..objectives.languages import language_codes
 from ..settings.digests import digest
 from ..settings.plan import Settings
 from .lane_packer import LanePacker
 from .lanes import LaneRows
 from .run_corpus import RunCorpus, TransformingPacker
-from .tokenizer import given_tokenizer, report_fit, stand_in_tokenizer, train_tokenizer
+from .tokenizer import given_tokenizer, stand_in_tokenizer
+from .tokenizer_check import check_fit
+from .tokenizer_training import run_tokenizer
 from .trainer_order import TrainerOrderPacker
 
 
@@ -37,18 +42,23 @@ _SHARED_AMONG_NODES = ("tokenizer-", "validation-", "trained-")
 
 @dataclass(frozen=True)
 class PreparedText:
-    """The corpus of this `name`, as `rows`. A split that is not needed is `None`. See `TrainedText` for `trained_lists`."""
+    """
+    The corpus of this `name`, as `rows`. A split that is not needed is `None`. See `TrainedText` for `trained_lists`,
+    and `RunRecord` for `lost_text`.
+    """
 
     name: str
     tokenizer: PreTrainedTokenizerBase
     objective: Objective
     rows: PackedCorpus
     trained_lists: list[str]
+    lost_text: dict[str, list[float]]
 
 
 def prepare_text(job: Job, settings: Settings, config: PreTrainedConfig) -> PreparedText:
     """Checks all that can be checked quickly, and only then turns to the corpus."""
-    run, tokenizer = RunCorpus(job, settings), given_tokenizer(job, settings)
+    tokenizer = given_tokenizer(job, settings)
+    run = RunCorpus(job, settings, tokenizer)
     if tokenizer is None and (stand_in := stand_in_tokenizer(settings)):
         _objective(run, stand_in, config)
 
@@ -64,33 +74,40 @@ def prepare_text(job: Job, settings: Settings, config: PreTrainedConfig) -> Prep
                 text = _prepare(run, tokenizer, config)
         share()
     _describe(text, settings, processes.size)
-    return text
+    return replace(text, lost_text=processes.first(lambda: text.lost_text))
+
+
+def _has_several_codes(settings: Settings) -> bool:
+    return len(settings.model.src_lang or ()) > 1
 
 
 def _objective(run: RunCorpus, tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig) -> Objective:
     flags, sentinels = run.settings.objective, stored_sentinels(run.settings.values, tokenizer)
     objective = build_objective(asdict(flags), run.job.code("objective"), tokenizer, sentinels)
+    if isinstance(objective, BartDenoising):
+        objective.reads_codes = _has_several_codes(run.settings)
     check_positions(config, flags.max_seq_length, objective.lengths(flags.max_seq_length)[1])
     return objective
 
 
 def _prepare(run: RunCorpus, tokenizer: PreTrainedTokenizerBase | None, config: PreTrainedConfig) -> PreparedText:
-    job, settings, size = run.job, run.settings, vocabulary_size(config)
-    tokenizer = tokenizer or train_tokenizer(run, size)
+    job, settings = run.job, run.settings
+    tokenizer = run_tokenizer(run, tokenizer, vocabulary_size(config))
     objective, most = _objective(run, tokenizer, config), most_positions(config)
     if not config.is_encoder_decoder and job.inputs.tokenizer is None and most < tokenizer.model_max_length:
         # So that `truncation=True` cuts a text to what the model can take.
         tokenizer.model_max_length = most
-    if not job.start.saved and job.processes.rank == 0:
-        has_weights = job.inputs.model is not None or settings.model.model_name_or_path
-        report_fit(run, tokenizer, size if has_weights else None)
+    lost = check_fit(run, tokenizer) if run.is_new and job.processes.rank == 0 else job.start.record.lost_text
     packer_class = LanePacker if settings.run.data_order == "portable" else TrainerOrderPacker
-    packer = packer_class(run, DocumentEncoder(tokenizer), objective.lengths(settings.objective.max_seq_length)[0])
+    prefixes = () if settings.values.get("prefixes_are_tokens") else prefix_tokens(asdict(settings.objective))
+    encoder = DocumentEncoder(tokenizer, as_text=[*prefixes, *language_codes(tokenizer)])
+    codes: Any = tokenizer.convert_tokens_to_ids(settings.model.src_lang or []) if _has_several_codes(settings) else []
+    packer = packer_class(run, encoder, objective.lengths(settings.objective.max_seq_length)[0], codes)
     train = packer.train() if job.start.trains else None
     is_kept = settings.training.do_train and is_stream(run.splits.validation)
     validation = _kept_validation(packer, tokenizer) if is_kept else packer.validation()
     rows = packer.result(train, validation, packer.test() if settings.training.do_predict else None)
-    return PreparedText(run.splits.name, tokenizer, objective, rows, run.trained.names)
+    return PreparedText(run.splits.name, tokenizer, objective, rows, run.trained.names, lost)
 
 
 def _kept_validation(packer: TransformingPacker, tokenizer: PreTrainedTokenizerBase) -> list[np.ndarray]:
@@ -106,7 +123,9 @@ def _kept_validation(packer: TransformingPacker, tokenizer: PreTrainedTokenizerB
         np.save(folder / "rows.npy", np.stack([row["input_ids"] for row in packer.validation()]))
         (folder / "sources.json").write_text(json.dumps(packer.validation_rows), encoding="utf-8")
 
-    key = digest(run.key, packer.length, sorted(tokenizer.get_vocab().items()), sorted(run.trained.lists))
+    key = digest(
+        run.key, packer.length, sorted(tokenizer.get_vocab().items()), sorted(run.trained.lists), packer.codes
+    )
     folder = run.job.folder.prepared(f"validation-{key}", write, lasts=True)
     packer.validation_rows = json.loads((folder / "sources.json").read_bytes())
     return list(np.load(folder / "rows.npy"))

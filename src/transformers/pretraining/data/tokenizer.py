@@ -1,33 +1,29 @@
-"""A run's tokenizer: the one that it is given, or one that is trained on its corpus."""
+"""The tokenizer that a run is given, and the one that its pretrained weights came with."""
 
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from ...data.byte_level_tokenizer_training import TokenLayout, train_byte_level_tokenizer
-from ...data.corpus.mixing import sample_corpus
-from ...data.corpus.sampling import sample_documents
-from ...data.t5_tokenizer_training import CHARACTERS_PER_ID, MAX_CHARACTERS, train_t5_tokenizer
-from ...data.tokenizer_fit import measure_tokenizer_fit
+from ...configuration_utils import PreTrainedConfig
+from ...data.byte_level_tokenizer_training import TokenLayout
 from ...models.auto.tokenization_auto import (
     MODELS_WITH_INCORRECT_HUB_TOKENIZER_CLASS,
     TOKENIZER_MAPPING_NAMES,
-    AutoTokenizer,
     tokenizer_class_from_name,
 )
 from ...models.t5.tokenization_t5 import T5Tokenizer
-from ...tokenization_utils_base import PreTrainedTokenizerBase
+from ...tokenization_utils_base import FULL_TOKENIZER_FILE, TOKENIZER_CONFIG_FILE, PreTrainedTokenizerBase
 from ..console import say, warn
 from ..families import DECODER, ENCODER, ENCODER_DECODER
 from ..job import Job
-from ..objectives.catalog import OBJECTIVES, kind_of, prefix_tokens, with_needed_tokens
-from ..settings.digests import digest
+from ..objectives.catalog import OBJECTIVES, kind_of, with_needed_tokens
+from ..objectives.languages import has_codes, load_with_codes, set_language, with_codes
 from ..settings.plan import Settings
-from .run_corpus import RunCorpus
-from .tokenizer_file import tokenizer_from_file
+from .tokenizer_file import tokenizer_from_file, with_ids_of_config
 
 
-_FIT_CHARACTERS = 100_000
+_TOKENIZER_FILES = ("tokenizer*.json", "*.model", "*.spm", "vocab.*")
 _T5_TOKENS = TokenLayout({"pad": "<pad>", "eos": "</s>"}, "$A {eos}", "$A {eos} $B {eos}")
 # The special tokens that each kind of model needs: one of each tuple.
 _NEEDED: dict[Any, list[tuple[str, ...]]] = {
@@ -37,81 +33,121 @@ _NEEDED: dict[Any, list[tuple[str, ...]]] = {
 }
 
 
-def _layout(settings: Settings) -> TokenLayout | None:
+def token_layout(settings: Settings) -> TokenLayout | None:
     return settings.family.tokens or kind_of(settings.objective.objective).tokens
 
 
-def _forced_class(model_type: str) -> Any:
+def forced_class(model_type: str) -> Any:
     """The class that `AutoTokenizer` takes beside a model such as Qwen2, whichever was saved. It has its own rules."""
     name = TOKENIZER_MAPPING_NAMES[model_type] if model_type in MODELS_WITH_INCORRECT_HUB_TOKENIZER_CLASS else None
     return None if name in (None, "TokenizersBackend") else tokenizer_class_from_name(name)
 
 
+def _lacking_roles(tokenizer: PreTrainedTokenizerBase, settings: Settings) -> list[str]:
+    needed = _NEEDED[settings.family.architecture]
+    return [roles[0] for roles in needed if all(getattr(tokenizer, f"{role}_token_id") is None for role in roles)]
+
+
 def _check_fit_for_model(tokenizer: PreTrainedTokenizerBase, settings: Settings) -> None:
-    if (forced := _forced_class(settings.model_type)) and type(tokenizer) is not forced:
+    if (forced := forced_class(settings.model_type)) and type(tokenizer) is not forced:
         raise ValueError(
             f"Beside a {settings.model_type} model, any saved tokenizer is loaded as a {forced.__name__}, so this one "
             "would not come back as it is. Use one of that class, or name none, so that one is trained."
         )
-    for roles in _NEEDED[settings.family.architecture]:
-        if all(getattr(tokenizer, f"{role}_token_id") is None for role in roles):
-            raise ValueError(
-                f"This model needs a tokenizer whose `{roles[0]}_token` is set. Set it, or name no tokenizer, so that "
-                "one is trained."
-            )
+    if lacking := _lacking_roles(tokenizer, settings):
+        raise ValueError(
+            f"This model needs a tokenizer whose `{lacking[0]}_token` is set. Set it, or `{lacking[0]}_token_id` in "
+            "the config.json beside it. A new model can also do without a named tokenizer, and gets one trained."
+        )
 
 
-def _set_language(tokenizer: Any, settings: Settings, is_new: bool) -> None:
-    code, has_codes = settings.model.src_lang, hasattr(type(tokenizer), "src_lang")
-    is_marked = has_codes and kind_of(settings.objective.objective).marks_language
-    if code and not is_marked:
-        raise ValueError("--src_lang is for --objective bart with a tokenizer that has language codes. Drop it.")
-    if code:
-        if code not in tokenizer.get_vocab():
-            raise ValueError(
-                f"--src_lang {code} is none of the tokenizer's codes, which look like {tokenizer.src_lang}."
-            )
-        tokenizer.src_lang = tokenizer.init_kwargs["src_lang"] = code
-    if not is_marked:
-        return
+def _in_its_language(tokenizer: Any, settings: Settings, is_new: bool) -> Any:
+    codes = settings.model.src_lang
+    if not (has_codes(tokenizer) and kind_of(settings.objective.objective).marks_language):
+        if codes:
+            raise ValueError("--src_lang is for --objective bart with a tokenizer that has language codes. Drop it.")
+        return tokenizer
     # A tokenizer says English if nobody has told it anything.
-    if is_new and not code and str(tokenizer.src_lang).startswith("en"):
+    if is_new and not codes and str(tokenizer.src_lang).startswith("en"):
         raise ValueError(
             f"Each row is marked with its language. Name that in --src_lang, even if it is {tokenizer.src_lang}."
         )
-    if not code or len(settings.corpus.train_file or ()) > 1:
-        warn(f"Every row is marked as {tokenizer.src_lang}, whatever its language. --src_lang chooses the code.")
+    if codes:
+        tokenizer = with_codes(tokenizer, codes)
+        set_language(tokenizer, "src_lang", codes[0])
+    if len(codes or ()) < len(settings.corpus.train_file or "1"):
+        warn(f"Every row is marked as {tokenizer.src_lang}, whatever its language. Give each source its --src_lang.")
+    return tokenizer
+
+
+def _load(source: str, settings: Settings) -> PreTrainedTokenizerBase:
+    flags, path, layout = settings.model, Path(source).expanduser(), token_layout(settings) or _T5_TOKENS
+    if path.is_file():
+        return tokenizer_from_file(path, layout, {})
+    tokenizer = load_with_codes(source, trust_remote_code=flags.trust_remote_code, **flags.hub)
+    config = {}
+    with suppress(OSError):
+        config = PreTrainedConfig.get_config_dict(source, **flags.hub)[0]
+    is_bare = (path / FULL_TOKENIZER_FILE).is_file() and not (path / TOKENIZER_CONFIG_FILE).is_file()
+    if is_bare and max(tokenizer.eos_token_id or 0, tokenizer.pad_token_id or 0) >= tokenizer.vocab_size:
+        # The class knows these by other names than the file does, and has added its own.
+        return tokenizer_from_file(path / FULL_TOKENIZER_FILE, layout, config)
+    return with_ids_of_config(tokenizer, config, _lacking_roles(tokenizer, settings))
+
+
+def _pretrained_source(job: Job, settings: Settings) -> str | None:
+    inputs = job.inputs
+    return inputs.model.name_or_path if "pretrained_model" in inputs.objects else settings.model.model_name_or_path
+
+
+def has_saved_tokenizer(job: Job) -> bool:
+    return bool(job.start.saved) and Path(str(job.start.saved), TOKENIZER_CONFIG_FILE).is_file()
 
 
 def given_tokenizer(job: Job, settings: Settings) -> PreTrainedTokenizerBase | None:
     """The one that the run has saved, was passed or names, with the tokens that its objective needs."""
-    flags, inputs, saved, tokenizer = settings.model, job.inputs, job.start.saved, job.inputs.tokenizer
-
-    def load(source: str) -> PreTrainedTokenizerBase:
-        if (path := Path(source).expanduser()).is_file():
-            loaded, added = tokenizer_from_file(path, _layout(settings) or _T5_TOKENS)
-            if added:
-                say(f"{source} lacks {' '.join(added)}, which the tokenizer gets after its own pieces.")
-            return loaded
-        return AutoTokenizer.from_pretrained(source, trust_remote_code=flags.trust_remote_code, **flags.hub)
-
-    kept = load(saved) if saved and Path(saved, "tokenizer_config.json").is_file() else None
+    flags, saved = settings.model, job.start.saved
+    kept = _load(str(saved), settings) if has_saved_tokenizer(job) else None
+    # One that was passed is not the run's any more, once it has been extended.
+    tokenizer: Any = None if kept and flags.extend_tokenizer else job.inputs.tokenizer
     if tokenizer is None:
         if kept is None and "tokenizer" in settings.objects:
             raise ValueError("The run was started with a `tokenizer` object, and has not saved it yet. Pass it again.")
-        own = inputs.model.name_or_path if "pretrained_model" in inputs.objects else None
-        source = flags.tokenizer_name or flags.model_name_or_path or own
-        tokenizer = kept or (load(source) if source else None)
+        source = flags.tokenizer_name or _pretrained_source(job, settings)
+        tokenizer = kept or (_load(source, settings) if source else None)
+    elif "pretrained_model" in job.inputs.objects:
+        tokenizer = with_ids_of_config(
+            tokenizer, job.inputs.model.config.to_dict(), _lacking_roles(tokenizer, settings)
+        )
+    before = tokenizer
     if tokenizer is not None and tokenizer is not kept:
         _check_fit_for_model(tokenizer, settings)
-        before, tokenizer = tokenizer, with_needed_tokens(asdict(settings.objective), tokenizer)
-        if kept is not None and tokenizer.get_vocab() != kept.get_vocab():
-            raise ValueError(f"`tokenizer` is not the one in {saved}, whose embeddings belong to that one.")
-        if added := list(tokenizer.convert_ids_to_tokens(list(range(len(before), len(tokenizer))))):
-            shown = added if len(added) < 5 else [added[0], "...", added[-1]]
-            say(f"The tokenizer gets {len(added)} more token(s), which the objective needs: {' '.join(shown)}")
-    _set_language(tokenizer, settings, is_new=kept is None)
+        tokenizer = with_needed_tokens(asdict(settings.objective), tokenizer)
+    if (tokenizer := _in_its_language(tokenizer, settings, is_new=kept is None)) is None:
+        return None
+    if kept is not None and tokenizer.get_vocab() != kept.get_vocab():
+        what = "--src_lang has a code that is not in" if before is kept else "`tokenizer` is not"
+        raise ValueError(f"{what} the one in {saved}, whose embeddings belong to that one. Start a new run from it.")
+    if added := list(tokenizer.convert_ids_to_tokens(list(range(len(before), len(tokenizer))))):
+        shown = added if len(added) < 5 else [added[0], "...", added[-1]]
+        say(f"The tokenizer gets {len(added)} more token(s), which the objective needs: {' '.join(shown)}")
     return tokenizer
+
+
+def former_tokenizer(job: Job, settings: Settings) -> PreTrainedTokenizerBase | None:
+    """The one that the model's weights belong to, if they are yet to be loaded and the run may have another."""
+    flags, source = settings.model, _pretrained_source(job, settings)
+    is_named = flags.tokenizer_name or "tokenizer" in settings.objects
+    if not source or (job.start.saved and job.inputs.model is None):
+        return None
+    if not (is_named or flags.extend_tokenizer or flags.replace_tokenizer or flags.src_lang):
+        return None
+    folder = Path(source).expanduser()
+    if not folder.is_dir() or any(any(folder.glob(pattern)) for pattern in _TOKENIZER_FILES):
+        with suppress(OSError):
+            return _load(source, settings)
+    warn(f"{source} has no tokenizer. Its embeddings are taken to be those of the one that is named.")
+    return None
 
 
 def stand_in_tokenizer(settings: Settings) -> PreTrainedTokenizerBase | None:
@@ -121,40 +157,3 @@ def stand_in_tokenizer(settings: Settings) -> PreTrainedTokenizerBase | None:
     tokenizer = T5Tokenizer()
     tokenizer.add_tokens([text.partition(",")[0].strip() for text in settings.objective.denoisers or ()])
     return with_needed_tokens(asdict(settings.objective), tokenizer)
-
-
-def train_tokenizer(run: RunCorpus, vocab_size: int) -> PreTrainedTokenizerBase:
-    """It is kept in the run's folder, for a restart."""
-    flags, objective = run.settings.model, run.settings.objective
-    own = flags.special_tokens or []
-    tokens = own + [each for each in prefix_tokens(asdict(objective)) if each not in own]
-    options: dict[str, Any] = {"lossless": flags.lossless_tokenizer, "special_tokens": tokens or ()}
-    options |= {"layout": layout} if (layout := _layout(run.settings)) else {}
-
-    def write(folder: Path) -> None:
-        corpus = run.splits
-        say(f"Training a tokenizer of {vocab_size:,} pieces on {corpus.name}.")
-        texts = (
-            run.transformed_sample(sample_corpus(corpus, MAX_CHARACTERS, CHARACTERS_PER_ID * vocab_size))
-            if corpus.args.is_mixture
-            else run.sample(corpus.train, MAX_CHARACTERS)
-        )
-        train: Any = train_byte_level_tokenizer if layout else train_t5_tokenizer
-        train(texts, vocab_size, **options).save_pretrained(folder)
-
-    name = f"tokenizer-{digest(run.key, vocab_size, options)}"
-    loader = _forced_class(run.settings.model_type) or AutoTokenizer
-    return loader.from_pretrained(run.job.folder.prepared(name, write))
-
-
-def report_fit(run: RunCorpus, tokenizer: PreTrainedTokenizerBase, model_vocab_size: int | None) -> None:
-    """Says how well `tokenizer` suits each source."""
-    split = "train" if run.job.start.trains else "validation"
-    sources = run.splits.sources(split)
-    named = {each.name: each.texts for each in sources} if len(sources) > 1 else {"": getattr(run.splits, split)}
-    for name, texts in named.items():
-        sample = run.sample(texts, _FIT_CHARACTERS)
-        # One source among several may have no text, or none that the transform keeps.
-        if len(named) == 1 or sample_documents(sample, 1):
-            say(measure_tokenizer_fit(tokenizer, sample, model_vocab_size, name=name or "the corpus").summary(name))
-            model_vocab_size = None

@@ -1,12 +1,17 @@
-"""Makes a run's tokenizer from a bare SentencePiece model, which says nothing of what a model needs around a text."""
+"""Finds the special tokens of a tokenizer whose files do not name them, as a bare .model or tokenizer.json does not."""
 
+import copy
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import sentencepiece
 from tokenizers import AddedToken
 
 from ...data.byte_level_tokenizer_training import TokenLayout
+from ...data.token_texts import spec_of
 from ...tokenization_utils_tokenizers import TokenizersBackend
+from ..console import say
 
 
 # The usual names of the piece for each role. The first that the file has is taken.
@@ -16,31 +21,62 @@ _NAMES = {
     "mask": ("[MASK]", "<mask>"),
     "pad": ("<pad>", "[PAD]"),
     "bos": ("<s>", "<bos>"),
-    "eos": ("</s>", "<eos>", "<|endoftext|>"),
+    "eos": ("</s>", "<eos>", "<|endoftext|>", "[EOS]"),
 }
 
 
-def tokenizer_from_file(path: Path, layout: TokenLayout) -> tuple[TokenizersBackend, list[str]]:
-    """Its pieces keep their ids. The special tokens of `layout` that it lacks come after them, and are returned too."""
+def _named_in(config: Mapping[str, Any], role: str, tokenizer: Any) -> str | None:
+    ids = config.get(f"{role}_token_id")
+    index = ids[0] if isinstance(ids, list) and ids else ids
+    is_known = isinstance(index, int) and 0 <= index < len(tokenizer) and index != tokenizer.unk_token_id
+    return tokenizer.convert_ids_to_tokens(index) if is_known else None
+
+
+def with_ids_of_config(tokenizer: Any, config: Mapping[str, Any], roles: Sequence[str]) -> Any:
+    """`tokenizer`, or a copy with the tokens that the `config` of its own model has for `roles`."""
+    if found := {f"{role}_token": name for role in roles if (name := _named_in(config, role, tokenizer))}:
+        tokenizer = copy.deepcopy(tokenizer)
+        tokenizer.add_special_tokens(found)
+        say(f"As in its config, the tokenizer gets {', '.join(f'{name} as {role}' for role, name in found.items())}.")
+    return tokenizer
+
+
+def _open(path: Path) -> tuple[TokenizersBackend, dict[str, int]]:
+    """The tokenizer, and the ids that its file has for special tokens."""
     try:
+        if path.suffix == ".json":
+            tokenizer = TokenizersBackend(tokenizer_file=str(path), clean_up_tokenization_spaces=False)
+            model = spec_of(tokenizer)["model"]
+            is_numbered = model.get("unk_id") is not None
+            if unknown := model["vocab"][model["unk_id"]][0] if is_numbered else model.get("unk_token"):
+                tokenizer.add_special_tokens({"unk_token": unknown})
+            return tokenizer, {}
         if path.suffix != ".model":
-            raise OSError("it does not end in .model")
+            raise OSError("it does not end in .model or .json")
         pieces = sentencepiece.SentencePieceProcessor(model_file=str(path))
-    except (OSError, RuntimeError) as error:
+    except Exception as error:  # `tokenizers` raises nothing narrower.
         raise ValueError(
-            f"--tokenizer_name {path} is not a SentencePiece model: {error}. Name the .model file that SentencePiece "
-            "wrote, or the folder of a saved tokenizer."
+            f"--tokenizer_name {path} is not a SentencePiece model or a tokenizer.json: {error}. Name one of those, "
+            "or the folder of a saved tokenizer."
         ) from error
-    tokenizer = TokenizersBackend.from_pretrained(str(path), clean_up_tokenization_spaces=False)
+    ids = {f"{role}_token_id": getattr(pieces, f"{role}_id")() for role in ("pad", "bos", "eos")}
+    return TokenizersBackend.from_pretrained(str(path), clean_up_tokenization_spaces=False), ids
+
+
+def tokenizer_from_file(path: Path, layout: TokenLayout, config: Mapping[str, Any]) -> TokenizersBackend:
+    """Its pieces keep their ids. The special tokens of `layout` that neither it nor `config` has come after them."""
+    tokenizer, own = _open(path)
     vocab, tokens = tokenizer.get_vocab(), dict[str, str]()
     for role, default in layout.roles.items():
         # RoBERTa's CLS and SEP are its BOS and EOS.
         twins = [tokens[other] for other in tokens if layout.roles[other] == default]
-        own = getattr(pieces, f"{role}_id", lambda: -1)()
-        names = [*twins, *([pieces.id_to_piece(own)] if own >= 0 else []), *_NAMES.get(role, ())]
+        named = tokenizer.unk_token if role == "unk" else _named_in(own or config, role, tokenizer)
+        names = [*twins, named or "", *_NAMES.get(role, ())]
         tokens[role] = next((name for name in names if name in vocab or name in twins), default)
     tokenizer.add_special_tokens(
         {f"{role}_token": AddedToken(name, lstrip=role == "mask", special=True) for role, name in tokens.items()}
     )
     layout.apply(tokenizer)
-    return tokenizer, [name for name in dict.fromkeys(tokens.values()) if name not in vocab]
+    if added := [name for name in dict.fromkeys(tokens.values()) if name not in vocab]:
+        say(f"{path} lacks {' '.join(added)}, which the tokenizer gets after its own pieces.")
+    return tokenizer

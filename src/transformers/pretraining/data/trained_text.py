@@ -173,7 +173,7 @@ class TrainedText:
         """The documents that the run could train on, if they are in local files that are quick to read."""
         flags, skip = origin.record.plan | origin.paths, corpus_filter(self.cache_dir)
         try:
-            args = part_of(flags | {"overwrite_cache": False}, CorpusArguments)
+            args = part_of(flags | {"overwrite_cache": False, "text_as_is": True}, CorpusArguments)
             paths = args.train_file or [str(args.dataset_name)]
             files = {file.path for file in find_files(paths, "train", skip, whole=args.takes_any_suffix)}
             if sum(map(os.path.getsize, files)) > _READ_BYTES:

@@ -31,7 +31,7 @@ _FIXED = {
         ("model_name_or_path", "config_name", "model_type", "init"), "the model comes from the checkpoint"
     ),
     **dict.fromkeys(
-        ("tokenizer_name", "lossless_tokenizer", "special_tokens"),
+        ("tokenizer_name", "lossless_tokenizer", "special_tokens", "extend_tokenizer", "replace_tokenizer"),
         "the checkpoint's embeddings belong to its tokenizer",
     ),
     "objective": "the losses before and after would be of different tasks",
@@ -55,6 +55,8 @@ HOW_FLAGS = (
     "save_",
     "use_cpu",
     "trust_",
+    "text_as_is",
+    "max_lost_share",
 )
 _AFTER_TRAINING = (
     "do_eval",

@@ -15,6 +15,7 @@ import torch
 import xxhash
 from huggingface_hub import HfApi
 
+from ...data.corpus.checksums import file_stamps, remembered_checksums
 from ...data.corpus.files import find_files
 from ...utils.durable_files import checksum, write_durably
 from ..settings.digests import digest, ends_digest
@@ -30,11 +31,6 @@ from .record import RunRecord
 _STREAMED_BYTES = 2**22
 _HUB_SECONDS = 10
 _BESIDE_A_MODEL = (*RESULT_NAMES, PLOT_NAME, STATE_NAME, "training_args.bin")
-
-
-def _stamps(paths: Any) -> list[tuple[int, ...]]:
-    """No edit leaves these as they were, but nor does a copy."""
-    return [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino) for stat in map(os.stat, paths)]
 
 
 def _table_digest(table: Any) -> str:
@@ -115,7 +111,7 @@ class InputDigests:
                 self._add_hub_dataset(flags[name], flags.get("token") or inputs.flags.get("token"))
 
     def _remembered(self, key: Any, compute: Callable[[], str]) -> str:
-        """So that a large corpus is read once, and not at every start."""
+        """So that a large table is read once, and not at every start."""
         note = self._cache / "text_corpus" / "digests" / digest(key)
         with suppress(OSError):
             return note.read_text(encoding="utf-8")
@@ -127,14 +123,14 @@ class InputDigests:
 
     def _add_files(self, name: str, paths: list[Path], is_streamed: bool) -> None:
         paths = list(dict.fromkeys(paths))
-        stamps = _stamps(paths)
+        stamps = file_stamps(paths)
         if sum(stamp[0] for stamp in stamps) <= _STREAMED_BYTES:
             self.steady[name] = digest([checksum(path) for path in paths])
         elif is_streamed:
             self.steady[name] = digest(ends_digest(paths), [stamp[1] for stamp in stamps])
             self.exact[name] = digest(stamps)
         else:
-            self.steady[name] = self._remembered((paths, stamps), lambda: digest([checksum(path) for path in paths]))
+            self.steady[name] = digest(remembered_checksums(paths, self._cache))
 
     def _add_folder(self, name: str, source: Path, flags: Flags) -> None:
         if name == "dataset_name":
@@ -163,13 +159,13 @@ class InputDigests:
         self._format_2.add_code(name, found, code)
 
     def _of_file(self, path: Path) -> str:
-        return checksum(path) if path.stat().st_size <= _STREAMED_BYTES else digest(_stamps([path]))
+        return checksum(path) if path.stat().st_size <= _STREAMED_BYTES else digest(file_stamps([path]))
 
     def _of_table(self, table: Any, is_streamed: bool) -> str:
         files = [each["filename"] for each in table.cache_files]
         if not files or table.data.nbytes <= _STREAMED_BYTES:
             return _table_digest(table)
-        key = table._fingerprint, [stamp[:2] for stamp in _stamps(files)]
+        key = table._fingerprint, [stamp[:2] for stamp in file_stamps(files)]
         return digest(key) if is_streamed else self._remembered(key, partial(_table_digest, table))
 
     def _add_rows(self, name: str, splits: list[Any], is_streamed: bool) -> None:

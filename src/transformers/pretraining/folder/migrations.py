@@ -39,9 +39,9 @@ _BEFORE_THE_FLAGS = {
     "demonstration": None,
     "halley": False,
 }
-# What runs of formats 1 and 2 did, and have to go on doing: they kept the validation data's documents in training, and
-# took ByT5's sentinels from its last 100 bytes.
-_BEFORE_FORMAT_3 = {"trains_on_repeats": True, "byte_sentinels": True}
+# What runs of formats 1 and 2 did, and have to go on doing: they kept the validation data's documents in training, took
+# ByT5's sentinels from its last 100 bytes, read UL2's prefixes in the text as tokens, and stripped every line.
+_BEFORE_FORMAT_3 = dict.fromkeys(("trains_on_repeats", "byte_sentinels", "prefixes_are_tokens", "strips_lines"), True)
 _BYTE_SENTINELS = tuple(range(258, 158, -1))
 _SAMPLED_WEIGHTS = 16
 
@@ -51,7 +51,12 @@ def upgraded_record(content: dict[str, Any], version: int, path: Path) -> dict[s
     if version == 1:
         content = _from_format_1(content["flags"], path.parent)
     content["plan"] = {"objective": "span", **_BEFORE_THE_FLAGS} | content["plan"]
-    return content | _added_in_format_3(content["plan"], path) if version < 3 else content
+    if version == 3:
+        return content
+    for flags in (content["flags"], content["plan"], content["command"], *(each for _, each in content["history"])):
+        # It had one code for all sources.
+        flags |= {"src_lang": [flags["src_lang"]]} if isinstance(flags.get("src_lang"), str) else {}
+    return content | _added_in_format_3(content["plan"], path)
 
 
 def _from_format_1(flags: Flags, folder: Path) -> dict[str, Any]:

@@ -33,6 +33,7 @@ class RunRecord:
         contents, exact_contents (`dict`): The `InputDigests` of the text, code and weights behind flags and objects.
         early_digests_time (`int`): If `contents` is from before format 3, when the record was written, in nanoseconds.
         trained_text (`list`): The names of the lists, in `_run`, of the documents that the model was trained on.
+        lost_text (`dict`): For each source, the shares of its characters and its spaces that the tokenizer loses.
         paths (`dict`): The flags that name local files, relative to the record's folder.
         history (`list`): Each step at which the flags changed, with the flags from then on.
         step (`int`): The step at which training ended.
@@ -65,6 +66,7 @@ class RunRecord:
     early_digests_time: int = 0
     trained_text: list[str] = field(default_factory=list)
     checkpoints: dict[str, list[str] | None] = field(default_factory=dict)
+    lost_text: dict[str, list[float]] = field(default_factory=dict)
     kind: Literal["pretraining", "finetuning"] = "pretraining"
 
     @property

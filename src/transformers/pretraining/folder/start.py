@@ -1,6 +1,5 @@
 """What a command starts from, and the record of a run that is new."""
 
-import glob
 import json
 import os
 from contextlib import suppress
@@ -8,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ...configuration_utils import PreTrainedConfig
+from ...data.corpus.files import matching_paths
 from ...models.auto.configuration_auto import CONFIG_MAPPING
 from ...utils import CONFIG_NAME
 from ..console import say, warn
@@ -95,7 +95,7 @@ def local_paths(flags: Flags, folder: Path) -> dict[str, list[str]]:
 
 
 def _exists(pattern: str) -> bool:
-    return os.path.exists(pattern) or next(glob.iglob(pattern, recursive=True), None) is not None
+    return any(matching_paths(pattern))
 
 
 def found_again(record: RunRecord, home: Path) -> Flags:
@@ -132,7 +132,10 @@ def _inherited(flags: Flags, inputs: Inputs, origin: EarlierRun) -> Flags:
     names, earlier = {"max_seq_length"}, record.plan["objective"]
     is_open = inputs.objective is None and flags.get("objective", earlier) == earlier
     if is_open and earlier in OBJECTIVES:
-        names |= {"objective", "src_lang", *noise_defaults(earlier)}
+        names |= {"objective", *noise_defaults(earlier)}
+        # Several codes belong to the sources that they were given with.
+        is_same = len(record.plan.get("src_lang") or ()) < 2 or flags.get("train_file") == record.plan["train_file"]
+        names |= {"src_lang"} if is_same else set()
     elif is_open and "objective" not in flags:
         own = earlier or record.objects["objective"]
         raise ValueError(

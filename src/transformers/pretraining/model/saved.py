@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ...models.auto.tokenization_auto import AutoTokenizer
 from ...tokenization_utils_base import PreTrainedTokenizerBase
 from ...trainer_resume.checkpoints import find_whole_checkpoint
 from ...utils import cached_file
@@ -12,6 +11,7 @@ from ..console import warn
 from ..folder.names import RECORD_NAME
 from ..folder.record import RunRecord
 from ..folder.run_folder import require_sound_weights
+from ..objectives.languages import load_with_codes
 from ..settings.arguments import ModelArguments
 from ..settings.flags import Flags, part_of, without
 from ..settings.user_code import import_named, without_unasked_code
@@ -72,4 +72,4 @@ class SavedModel:
 
     def tokenizer(self) -> PreTrainedTokenizerBase:
         args = self.builder.args
-        return AutoTokenizer.from_pretrained(self.source, trust_remote_code=args.trust_remote_code, **args.hub)
+        return load_with_codes(self.source, trust_remote_code=args.trust_remote_code, **args.hub)

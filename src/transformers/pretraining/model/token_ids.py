@@ -1,5 +1,6 @@
 """Makes a model's vocabulary and special ids agree with its tokenizer and its objective."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from .positions import skipped_positions
 
 # Of models for translation, whose two sides share one tokenizer here.
 _OTHER_VOCABULARIES = ("decoder_vocab_size", "src_vocab_size", "tgt_vocab_size")
+# The ends of the names of settings that hold ids.
+_ID_SETTINGS = ("_token_id", "suppress_tokens", "bad_words_ids")
 
 
 def vocabulary_size(config: PreTrainedConfig) -> int:
@@ -67,28 +70,63 @@ def _is_made_for_another(config: PreTrainedConfig, tokenizer: Any) -> bool:
     return not (has_its_pad and (has_its_end or ends in (None, tokenizer.sep_token_id)))
 
 
+def _configs_in(model: Any) -> list[Any]:
+    """Each only once."""
+    held = [getattr(module, "config", None) for module in model.modules()]
+    configs = [*all_configs(model.config), *(each for each in held if isinstance(each, PreTrainedConfig))]
+    return list({id(each): each for each in [*configs, getattr(model, "generation_config", None)] if each}.values())
+
+
+def set_special_ids(model: Any, ids: Mapping[str, Any]) -> None:
+    for part in _configs_in(model):
+        for name, value in ids.items():
+            setattr(part, name, value)
+    for module in model.modules() if "pad_token_id" in ids else ():
+        is_of_tokens = isinstance(module, nn.Embedding) and module.num_embeddings == vocabulary_size(model.config)
+        if is_of_tokens and module.padding_idx is not None:
+            module.padding_idx = ids["pad_token_id"]
+
+
+def renumber_special_ids(model: Any, tokenizer: PreTrainedTokenizerBase, moved: Mapping[int, int]) -> None:
+    """Gives the configs the ids of `tokenizer`, to which the old ones have `moved`. One that is gone is dropped."""
+
+    def renumbered(value: Any) -> Any:
+        if not isinstance(value, list):
+            return moved.get(value)
+        return [each for each in map(renumbered, value) if each is not None] or None
+
+    is_another = _is_made_for_another(model.config, tokenizer)
+    for part in _configs_in(model):
+        for name in [name for name in vars(part) if name.endswith(_ID_SETTINGS)]:
+            setattr(part, name, renumbered(getattr(part, name)))
+    if is_another:
+        set_special_ids(model, _special_ids(model.config, tokenizer))
+
+
+def resize_vocabulary(model: Any, size: int, mean_resizing: bool = False) -> None:
+    model.resize_token_embeddings(size, mean_resizing=mean_resizing)
+    for part in all_configs(model.config):
+        part.vocab_size = size
+
+
+def take_vocabulary(model: Any, saved: PreTrainedConfig) -> None:
+    """Gives the model the size and the special ids that a run has `saved` it with."""
+    set_special_ids(model, {name: value for name, value in vars(saved).items() if name.endswith("_token_id")})
+    if vocabulary_size(saved) != vocabulary_size(model.config):
+        resize_vocabulary(model, vocabulary_size(saved))
+
+
 def fit_to_tokenizer(model: Any, tokenizer: PreTrainedTokenizerBase) -> None:
     """Gives the model a row for each token, and the tokenizer's special tokens if it was made for another's."""
     config = model.config
     if not (kind := family_of_config(config).architecture).fits(config):
         advice = " For a masked or a causal model, name its --objective." if kind is ENCODER_DECODER else ""
         raise ValueError(f"{type(model).__name__} is not {kind.name}, so it cannot be pretrained this way.{advice}")
-    configs = all_configs(config)
     if len(tokenizer) > vocabulary_size(config):
-        model.resize_token_embeddings(len(tokenizer))
-        for part in configs:
-            part.vocab_size = len(tokenizer)
-
+        resize_vocabulary(model, len(tokenizer), mean_resizing=True)
     ids = _special_ids(config, tokenizer)
     if _is_made_for_another(config, tokenizer):
-        for module in model.modules():
-            configs += [module.config] if isinstance(getattr(module, "config", None), PreTrainedConfig) else []
-            is_of_tokens = isinstance(module, nn.Embedding) and module.num_embeddings >= len(tokenizer)
-            if is_of_tokens and module.padding_idx is not None:
-                module.padding_idx = ids["pad_token_id"]
-        for part in filter(None, [*configs, getattr(model, "generation_config", None)]):
-            for name, value in ids.items():
-                setattr(part, name, value)
+        set_special_ids(model, ids)
     if config.is_encoder_decoder and getattr(config, "decoder_start_token_id", None) is None:
         config.decoder_start_token_id = ids["decoder_start_token_id"]
 

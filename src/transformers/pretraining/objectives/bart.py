@@ -30,6 +30,8 @@ class BartDenoising(Objective):
     """The noise of [`DataCollatorForBartDenoisingLM`]. Most labels can be copied, so it has no bits per byte."""
 
     name = "BART's denoising"
+    # Whether each row comes with its language's code before it, to take the place of the tokenizer's.
+    reads_codes = False
 
     def __init__(
         self,
@@ -52,7 +54,11 @@ class BartDenoising(Objective):
         return self.frame.room(input_length), input_length
 
     def corrupt(self, rows: np.ndarray, generator: np.random.Generator) -> dict[str, Any]:
-        framed: Any = self.frame.around(rows)
+        framed: Any = self.frame.around(rows[:, 1:] if self.reads_codes else rows)
+        if self.reads_codes:
+            head, tail = self.frame
+            code: Any = self.tokenizer.convert_tokens_to_ids(self.tokenizer.src_lang)
+            framed[:, head.index(code) if code in head else tail.index(code) - len(tail)] = rows[:, 0]
         collator = copy.copy(self.collator)
         collator.generator, collator.max_length = generator, framed.shape[1]
         return collator.numpy_call(framed)

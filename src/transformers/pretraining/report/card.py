@@ -105,6 +105,16 @@ def loading_code(model: Any, carried: Code | None, auto_class: str) -> str:
     return f"{start}model = {auto_class}.from_pretrained(folder{trust})"
 
 
+def _tokenizer_facts(plan: Plan, record: RunRecord) -> list[str]:
+    names = ("tokenizer_name", "extend_tokenizer", "replace_tokenizer", "src_lang")
+    flags = {name: value for name in names if (value := getattr(plan.model, name))}
+    return [f"Tokenizer: {code(spell(flags))}"] * bool(flags) + [
+        f"Lost by the tokenizer, in a sample of {code(name) if name else 'the text'}: {characters:.2%} of the "
+        f"characters and {spaces:.2%} of the spaces"
+        for name, (characters, spaces) in record.lost_text.items()
+    ]
+
+
 def _facts(plan: Plan, record: RunRecord, text: PreparedText) -> list[str]:
     args, noise = plan.training, plan.objective
     transform = record.flags.get("transform") or record.objects.get("transform")
@@ -115,6 +125,7 @@ def _facts(plan: Plan, record: RunRecord, text: PreparedText) -> list[str]:
     return [
         f"Text: {code(text.name)}" + (f", passed through {code(transform)}" if transform else ""),
         *(f"Source: {code(each.name)}, with {each.share:.1%} of the tokens" for each in text.rows.shares),
+        *_tokenizer_facts(plan, record),
         *([f"Noise: {code(spell(noise_flags))}"] if noise_flags else []),
         *([f"Initial values: {code('--init tuned')}"] if plan.model.init == "tuned" else []),
         *([f"Tuned in a plain model, but not in this one: {untuned}"] if untuned else []),

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from ...data.tokenizer_fit import MAX_LOST_SHARE
+
 
 def flag(default: Any, help: str) -> Any:
     return field(default=default, metadata={"help": help})
@@ -22,11 +24,18 @@ class ModelArguments:
     trust_remote_code: bool = flag(False, "Run the code that the model's or the tokenizer's folder names.")
     tokenizer_name: str | None = flag(
         None,
-        "A tokenizer's name or folder, or a SentencePiece .model file. By default the pretrained model's, or one that is trained on the corpus.",
+        "A tokenizer's name or folder, its tokenizer.json, or a SentencePiece .model file. By default the pretrained model's, or one that is trained on the corpus.",
     )
+    extend_tokenizer: int | None = flag(None, "Add up to so many pieces for the corpus, its missing characters first.")
+    replace_tokenizer: int | None = flag(
+        None, "Train a new tokenizer of so many pieces, and carry the pretrained embeddings over to it."
+    )
+    max_lost_share: float = flag(MAX_LOST_SHARE, "Stop if the tokenizer loses a greater share of the characters.")
     cache_dir: str | None = flag(None, "Where to keep downloads and prepared text.")
     token: str | None = flag(None, "A Hub token, for private models and datasets.")
-    src_lang: str | None = flag(None, "The text's language, for a tokenizer with codes such as mBART's de_DE.")
+    src_lang: list[str] | None = flag(
+        None, "For a tokenizer with codes such as mBART's de_DE, the text's language or that of each source."
+    )
     lossless_tokenizer: bool = flag(False, "Train a tokenizer that gives back any text exactly, as code needs.")
     special_tokens: list[str] | None = flag(
         None, "Tokens that the new tokenizer never splits, such as `'<de>' '<hu>'`."
@@ -121,7 +130,8 @@ _RANGES: dict[str, tuple[float, float]] = {
     "max_seq_length": (3, MILLION),
     "mean_noise_span_length": (1, MILLION),
     "poisson_lambda": (1e-3, MILLION),
-    **dict.fromkeys(("mlm_probability", "permute_sentence_ratio"), (0, 1)),
+    **dict.fromkeys(("mlm_probability", "permute_sentence_ratio", "max_lost_share"), (0, 1)),
+    **dict.fromkeys(("extend_tokenizer", "replace_tokenizer"), (1, MILLION)),
     "max_steps": (1, 10**9),
     "num_train_epochs": (1e-9, 10**6),
     "per_device_train_batch_size": (1, MILLION),

@@ -20,9 +20,7 @@ def check_combinations(values: Flags, objects: Collection[str], model_type: str)
         raise ValueError("A stream has no length, so --streaming needs --max_steps.")
     if flag("z_loss") and (flag("label_smoothing_factor") or not flag("fast_training")):
         raise ValueError("--z_loss is part of the fast step. Pass --fast_training, and no --label_smoothing_factor.")
-    for name in ("lossless_tokenizer", "special_tokens"):
-        if flag(name) and (has_weights or flag("tokenizer_name") or "tokenizer" in objects):
-            raise ValueError(f"--{name} is for training a tokenizer, but this run has one already. Drop one of them.")
+    _check_tokenizer(values, has_weights, bool(flag("tokenizer_name")) or "tokenizer" in objects)
     if flag("init") == "tuned" and has_weights:
         raise ValueError("--init tuned is for a new model, and this one has its weights. Drop it.")
     if flag("deepspeed") and (flag("embedding_rate") or takes_tuned_recipe(values, family_of(model_type))):
@@ -30,6 +28,29 @@ def check_combinations(values: Flags, objects: Collection[str], model_type: str)
             "DeepSpeed may build its own optimizer, without the embeddings' own rate. Drop --embedding_rate, and pass "
             "--init stock."
         )
+
+
+def _check_tokenizer(values: Flags, has_weights: bool, is_named: bool) -> None:
+    extends, replaces = values.get("extend_tokenizer"), values.get("replace_tokenizer")
+    if replaces and (extends or is_named):
+        raise ValueError("--replace_tokenizer trains a new tokenizer, so none can be named or extended. Drop one.")
+    if (replaces and not has_weights) or (extends and not (has_weights or is_named)):
+        raise ValueError(
+            f"--{'extend' if extends else 'replace'}_tokenizer is for a pretrained model, in --model_name_or_path. A "
+            "new model gets a new tokenizer anyway, of the size in --config_overrides vocab_size=N."
+        )
+    if (extends or replaces) and not values.get("do_train"):
+        raise ValueError("A changed tokenizer needs training. Add --do_train.")
+    for name in ("lossless_tokenizer", "special_tokens"):
+        if values.get(name) and (has_weights or is_named) and not replaces:
+            advice = "Drop it, or pass --replace_tokenizer" if has_weights and not is_named else "Drop one of them"
+            raise ValueError(f"--{name} is for training a tokenizer, but this run has one already. {advice}.")
+    if len(codes := values.get("src_lang") or ()) > 1:
+        for name in ("train_file", *values.keys() & {"validation_file"}):
+            if len(values.get(name) or ()) != len(codes):
+                raise ValueError(f"--src_lang has {len(codes)} codes. Give --{name} one source for each, in order.")
+        if values.get("streaming") and values["data_order"] == "trainer":
+            raise ValueError("A stream's sources can have their own --src_lang only in the portable --data_order.")
 
 
 def _check_batches(values: Flags) -> None:

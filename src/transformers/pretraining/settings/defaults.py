@@ -85,6 +85,9 @@ def with_defaults(given: Flags, objects: Collection[str] = (), model_type: str =
         defaults |= _batches_of_long_rows(flags, (defaults | flags)["max_seq_length"])
     if not present & {"dataset_name", "train_file", "train_dataset"}:
         defaults["demonstration"] = "docstrings"
+    if len(flags.get("src_lang") or ()) > 1 and "source_weights" not in flags:
+        # Only a mixture keeps each source to rows of its own.
+        defaults["sampling_alpha"] = 1.0
     if "eval_steps" in flags:
         defaults["eval_strategy"] = "steps"
     defaults["data_order"] = "trainer" if flag_of_trainers_loader(flags) or is_torch_xla_available() else "portable"

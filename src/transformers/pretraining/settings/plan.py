@@ -55,6 +55,11 @@ class Settings:
         return family_of(self.model_type)
 
     @property
+    def has_weights(self) -> bool:
+        """Whether the run begins with pretrained ones."""
+        return is_continued(self.values, self.objects)
+
+    @property
     def step_rows(self) -> int:
         """The rows of a step, in all processes together."""
         args = self.training
@@ -152,7 +157,7 @@ def _choices(settings: Settings, work: Workload) -> Flags:
     if "halley" in settings.values:
         # The run chose its recipe when it began.
         return chosen
-    flags, has_weights = dict(settings.given) | chosen, is_continued(settings.given, settings.objects)
+    flags, has_weights = dict(settings.given) | chosen, settings.has_weights
     unset = {name: declared_defaults()[name] for name in recipe(flags, has_weights, settings.family)}
     return chosen | unset | recipe(flags, has_weights, settings.family, work)
 

@@ -20,6 +20,8 @@ RECIPES: dict[str, dict[str, Any]] = {
     "adafactor": {"learning_rate": 0.02, "max_grad_norm": 0.0, "warmup_steps": 0.05},
 }
 CONTINUED_RATE = 0.001
+# Pretrained weights whose tokenizer is changed have far more to learn, and get so many times their usual rate.
+_NEW_LANGUAGE_FACTOR = 10
 # With T5's tuned initial values, whose embeddings are of size 1.
 EMBEDDING_RATES = {"muon": 5.0, "adamw_rms": 10.0}
 # Those are for a run of up to so many steps. A longer one's fall with its length, to this share.
@@ -132,6 +134,8 @@ def recipe(flags: Mapping[str, Any], has_weights: bool, family: Family, work: Wo
         settings = RECIPES[optim] | ({"learning_rate": CONTINUED_RATE} if has_weights else {})
     elif not family.has_uneven_scales and (optim == "muon" or "optim" not in flags):
         settings = _EVEN_RECIPE | _even_rate(has_weights, optim, family, work)
+    if has_weights and settings and (flags.get("extend_tokenizer") or flags.get("replace_tokenizer")):
+        settings["learning_rate"] = round(_NEW_LANGUAGE_FACTOR * settings["learning_rate"], 8)
     if optim == "muon" and family.muon_modules:
         settings["optim_target_modules"] = family.muon_modules
     if work and hasattr(work.model.config, "initializer_factor") and takes_tuned_recipe({**flags, **chosen}, family):

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...data.tokenizer_fit import token_byte_lengths
+from ...data.token_texts import token_byte_lengths
 from ...trainer import DEFAULT_PROGRESS_CALLBACK
 from ...trainer_callback import PrinterCallback, TrainerCallback
 from ...trainer_resume.data.loader_tracker import unprepared
@@ -89,7 +89,9 @@ class PretrainingTrainer(DenoisingTrainer):
     def __init__(self, job: Job, plan: Plan, text: PreparedText, model: Any, callbacks: list[TrainerCallback]) -> None:
         self.job, self.plan, self.text, self.objective, self.given_model = job, plan, text, text.objective, model
         begun, self.predicts = job.start.record, plan.family.architecture.predicts
-        self.record = replace(begun, plan=begun.plan | dict(plan.chosen), trained_text=text.trained_lists)
+        self.record = replace(
+            begun, plan=begun.plan | dict(plan.chosen), trained_text=text.trained_lists, lost_text=text.lost_text
+        )
         self.signals, self._bars, self._has_folder = Signals(), Bars(), False
         self._position: OrderPosition | None = None
         self._checkpoint_record: RunRecord | None = None
