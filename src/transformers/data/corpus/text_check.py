@@ -29,6 +29,7 @@ _PLAIN_KINDS = ("text", "paragraphs", "whole")
 _WIDTHS = range(55, 133)
 # Hand-wrapped text is this many columns ragged.
 _SLACK = 3
+_SENTENCE_BREAK = re.compile(r"[.!?] +[^\W\d]")
 _SENTENCE_END = re.compile(r"""[.!?:…。]["'”’»)\]_*]*$""")
 _ADVICE = {
     "markup": "Extract the text from it first",
@@ -52,7 +53,7 @@ def _kind_of(line: str) -> str | None:
 def _wrapped(lines: list[str]) -> list[str]:
     """
     The full lines, if the text is wrapped. Then a line breaks where the next word would not fit, in
-    mid-sentence, and a short line ends one. Neither verse nor text without punctuation does both.
+    mid-sentence, and sentences end inside full lines and with short ones. Verse and unpunctuated text differ.
     """
     width = int(np.percentile([len(line) for line in lines if line] or [0], 90))
     if width not in _WIDTHS:
@@ -65,7 +66,8 @@ def _wrapped(lines: list[str]) -> list[str]:
             short.append(line)
     runs_on = sum(line[-1].isalnum() and not after.lstrip()[0].isupper() for line, after in full)
     ends = sum(bool(_SENTENCE_END.search(line)) for line in short)
-    is_wrapped = 2 * runs_on > len(full) and 2 * ends > max(len(short), 4)
+    has_sentences = 20 * sum(bool(_SENTENCE_BREAK.search(line)) for line, _ in full) > len(full)
+    is_wrapped = has_sentences and 2 * runs_on > len(full) and 2 * (ends + 1) > len(short)
     return [line for line, _ in full] if is_wrapped else []
 
 
