@@ -297,3 +297,6 @@ class TokenizerFileTest(NewTokenizerCase):
         run = self.call("base", **STILL | {"train_file": "corpus.txt"})
         self.assertEqual((run.model.config.eos_token_id, run.tokenizer.get_vocab()), (3, tokenizer.get_vocab()))
         self.assertEqual(AutoTokenizer.from_pretrained("out").eos_token, "[SEP]")
+        rows = [{"input": text[:9], "target": "ab"} for text in make_texts(20)]
+        tuned = transformers.finetune("base", rows, learning_rate=0.03, max_steps=30, output_dir="tuned")
+        self.assertEqual(tuned.metrics["validation_score"], 100)

@@ -31,6 +31,7 @@ _SHORT_HELP: dict[str, list[tuple[str, str, str]]] = {
         ("model_name_or_path", "NAME", "Continue pretraining these weights or, with --do_eval alone, score them."),
         ("model_class", "MODULE:CLASS", "Build a model class of your own."),
         ("tokenizer_name", "NAME", "Also a SentencePiece file. By default the pretrained model's, or a new one."),
+        ("replace_tokenizer", "N", "Give a pretrained model a new one of N pieces. --extend_tokenizer adds N."),
     ],
     "The text": [
         ("train_file", "PATH ...", "Files, globs or folders of text, JSON, CSV or Parquet. Each is a source."),
@@ -39,7 +40,7 @@ _SHORT_HELP: dict[str, list[tuple[str, str, str]]] = {
             "W ...",
             "Each source's share of the tokens. Or set them by size, with --sampling_alpha 0.3.",
         ),
-        ("document", "file", "Make each text file one document, with its layout."),
+        ("document", "UNIT", "Make each `paragraph` or each `file` of text a document, and not each line."),
         ("validation_file", "PATH ...", "By default 5% of the training text is held out."),
         ("dataset_name", "NAME", "A dataset on the Hub. --dataset_config_name picks a subset."),
         ("text_column_name", "NAME", "The column to read, if it is not `text`."),

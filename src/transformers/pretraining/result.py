@@ -11,7 +11,7 @@ from .console import say
 from .distributed.fsdp import own_class
 from .job import Job
 from .model.build import ModelBuilder, load_weights, require_same_class
-from .model.token_ids import take_vocabulary
+from .model.token_ids import fit_to_tokenizer, take_vocabulary
 from .objectives.languages import load_with_codes
 from .settings.arguments import ModelArguments
 from .settings.flags import part_of
@@ -93,7 +93,8 @@ def stored_result(job: Job) -> PretrainingRun:
         if inputs.model is None:
             return ModelBuilder(args, inputs.code("model_class", flags)).load(str(path)), tokenizer
         require_same_class(inputs.model, str(path))
-        take_vocabulary(inputs.model, type(inputs.model.config).from_pretrained(path))
+        take_vocabulary(inputs.model, str(path))
+        fit_to_tokenizer(inputs.model, tokenizer)
         load_weights(inputs.model, path)
         mark_as_pretrained(inputs.model, path)
         return inputs.model.eval(), tokenizer

@@ -26,7 +26,7 @@ from .model.config import check_config, check_memory, refuse_layer_drop
 from .model.embeddings import carry_embeddings
 from .model.operations import operations_of
 from .model.short_head import fits_short_head, use_short_head
-from .model.token_ids import fit_generation, fit_to_tokenizer
+from .model.token_ids import fit_generation, fit_to_tokenizer, take_vocabulary
 from .model.trial import try_out
 from .objectives.base import make_batch
 from .report.card import write_card
@@ -96,6 +96,8 @@ def prepare_model(job: Job, settings: Settings, config: PreTrainedConfig, text: 
         if (model := job.inputs.model) is None:
             builder, saved = ModelBuilder(settings.model, job.code("model_class")), _saved_model(job, settings.model)
             model = builder.rebuild(config, saved) if saved else builder.build(config, text.tokenizer)
+        elif (saved := job.start.saved) and Path(saved, CONFIG_NAME).is_file():
+            take_vocabulary(model, saved)
         if former := former_tokenizer(job, settings):
             flags = settings.model
             carry_embeddings(model, former, text.tokenizer, bool(flags.extend_tokenizer or flags.replace_tokenizer))

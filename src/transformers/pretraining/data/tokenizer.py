@@ -17,10 +17,11 @@ from ...tokenization_utils_base import FULL_TOKENIZER_FILE, TOKENIZER_CONFIG_FIL
 from ..console import say, warn
 from ..families import DECODER, ENCODER, ENCODER_DECODER
 from ..job import Job
+from ..model.token_ids import with_ids_of_config
 from ..objectives.catalog import OBJECTIVES, kind_of, with_needed_tokens
 from ..objectives.languages import has_codes, load_with_codes, set_language, with_codes
 from ..settings.plan import Settings
-from .tokenizer_file import tokenizer_from_file, with_ids_of_config
+from .tokenizer_file import tokenizer_from_file
 
 
 _TOKENIZER_FILES = ("tokenizer*.json", "*.model", "*.spm", "vocab.*")
@@ -43,22 +44,18 @@ def forced_class(model_type: str) -> Any:
     return None if name in (None, "TokenizersBackend") else tokenizer_class_from_name(name)
 
 
-def _lacking_roles(tokenizer: PreTrainedTokenizerBase, settings: Settings) -> list[str]:
-    needed = _NEEDED[settings.family.architecture]
-    return [roles[0] for roles in needed if all(getattr(tokenizer, f"{role}_token_id") is None for role in roles)]
-
-
 def _check_fit_for_model(tokenizer: PreTrainedTokenizerBase, settings: Settings) -> None:
     if (forced := forced_class(settings.model_type)) and type(tokenizer) is not forced:
         raise ValueError(
             f"Beside a {settings.model_type} model, any saved tokenizer is loaded as a {forced.__name__}, so this one "
             "would not come back as it is. Use one of that class, or name none, so that one is trained."
         )
-    if lacking := _lacking_roles(tokenizer, settings):
-        raise ValueError(
-            f"This model needs a tokenizer whose `{lacking[0]}_token` is set. Set it, or `{lacking[0]}_token_id` in "
-            "the config.json beside it. A new model can also do without a named tokenizer, and gets one trained."
-        )
+    for roles in _NEEDED[settings.family.architecture]:
+        if all(getattr(tokenizer, f"{role}_token_id") is None for role in roles):
+            raise ValueError(
+                f"This model needs a tokenizer whose `{roles[0]}_token` is set. Set it, or `{roles[0]}_token_id` in the "
+                "config.json beside it. For a new model you can also name no tokenizer, so that one is trained."
+            )
 
 
 def _in_its_language(tokenizer: Any, settings: Settings, is_new: bool) -> Any:
@@ -92,7 +89,7 @@ def _load(source: str, settings: Settings) -> PreTrainedTokenizerBase:
     if is_bare and max(tokenizer.eos_token_id or 0, tokenizer.pad_token_id or 0) >= tokenizer.vocab_size:
         # The class knows these by other names than the file does, and has added its own.
         return tokenizer_from_file(path / FULL_TOKENIZER_FILE, layout, config)
-    return with_ids_of_config(tokenizer, config, _lacking_roles(tokenizer, settings))
+    return with_ids_of_config(tokenizer, config)
 
 
 def _pretrained_source(job: Job, settings: Settings) -> str | None:
@@ -116,9 +113,7 @@ def given_tokenizer(job: Job, settings: Settings) -> PreTrainedTokenizerBase | N
         source = flags.tokenizer_name or _pretrained_source(job, settings)
         tokenizer = kept or (_load(source, settings) if source else None)
     elif "pretrained_model" in job.inputs.objects:
-        tokenizer = with_ids_of_config(
-            tokenizer, job.inputs.model.config.to_dict(), _lacking_roles(tokenizer, settings)
-        )
+        tokenizer = with_ids_of_config(tokenizer, job.inputs.model.config.to_dict())
     before = tokenizer
     if tokenizer is not None and tokenizer is not kept:
         _check_fit_for_model(tokenizer, settings)
@@ -135,10 +130,10 @@ def given_tokenizer(job: Job, settings: Settings) -> PreTrainedTokenizerBase | N
 
 
 def former_tokenizer(job: Job, settings: Settings) -> PreTrainedTokenizerBase | None:
-    """The one that the model's weights belong to, if they are yet to be loaded and the run may have another."""
+    """The one that the model's weights belong to, if the run begins with them and may have another."""
     flags, source = settings.model, _pretrained_source(job, settings)
     is_named = flags.tokenizer_name or "tokenizer" in settings.objects
-    if not source or (job.start.saved and job.inputs.model is None):
+    if not source or job.start.saved:
         return None
     if not (is_named or flags.extend_tokenizer or flags.replace_tokenizer or flags.src_lang):
         return None

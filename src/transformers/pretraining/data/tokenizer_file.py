@@ -1,7 +1,6 @@
 """Finds the special tokens of a tokenizer whose files do not name them, as a bare .model or tokenizer.json does not."""
 
-import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ from ...data.byte_level_tokenizer_training import TokenLayout
 from ...data.token_texts import spec_of
 from ...tokenization_utils_tokenizers import TokenizersBackend
 from ..console import say
+from ..model.token_ids import token_named_in
 
 
 # The usual names of the piece for each role. The first that the file has is taken.
@@ -23,22 +23,6 @@ _NAMES = {
     "bos": ("<s>", "<bos>"),
     "eos": ("</s>", "<eos>", "<|endoftext|>", "[EOS]"),
 }
-
-
-def _named_in(config: Mapping[str, Any], role: str, tokenizer: Any) -> str | None:
-    ids = config.get(f"{role}_token_id")
-    index = ids[0] if isinstance(ids, list) and ids else ids
-    is_known = isinstance(index, int) and 0 <= index < len(tokenizer) and index != tokenizer.unk_token_id
-    return tokenizer.convert_ids_to_tokens(index) if is_known else None
-
-
-def with_ids_of_config(tokenizer: Any, config: Mapping[str, Any], roles: Sequence[str]) -> Any:
-    """`tokenizer`, or a copy with the tokens that the `config` of its own model has for `roles`."""
-    if found := {f"{role}_token": name for role in roles if (name := _named_in(config, role, tokenizer))}:
-        tokenizer = copy.deepcopy(tokenizer)
-        tokenizer.add_special_tokens(found)
-        say(f"As in its config, the tokenizer gets {', '.join(f'{name} as {role}' for role, name in found.items())}.")
-    return tokenizer
 
 
 def _open(path: Path) -> tuple[TokenizersBackend, dict[str, int]]:
@@ -70,7 +54,7 @@ def tokenizer_from_file(path: Path, layout: TokenLayout, config: Mapping[str, An
     for role, default in layout.roles.items():
         # RoBERTa's CLS and SEP are its BOS and EOS.
         twins = [tokens[other] for other in tokens if layout.roles[other] == default]
-        named = tokenizer.unk_token if role == "unk" else _named_in(own or config, role, tokenizer)
+        named = tokenizer.unk_token if role == "unk" else token_named_in(own or config, role, tokenizer)
         names = [*twins, named or "", *_NAMES.get(role, ())]
         tokens[role] = next((name for name in names if name in vocab or name in twins), default)
     tokenizer.add_special_tokens(

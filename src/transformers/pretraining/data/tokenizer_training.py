@@ -55,15 +55,19 @@ def _trained(run: RunCorpus, vocab_size: int, kept_tokens: list[str]) -> PreTrai
     tokens = own + [each for each in dict.fromkeys(prefix_tokens(asdict(objective)) + kept_tokens) if each not in own]
     options: dict[str, Any] = {"lossless": flags.lossless_tokenizer, "special_tokens": tokens or ()}
     options |= {"layout": layout} if (layout := token_layout(run.settings)) else {}
+    forced = forced_class(run.settings.model_type)
 
     def write(folder: Path) -> None:
         say(f"Training a tokenizer of {vocab_size:,} pieces on {run.splits.name}.")
         train: Any = train_byte_level_tokenizer if layout else train_t5_tokenizer
-        train(_sample(run, vocab_size), vocab_size, **options).save_pretrained(folder)
+        tokenizer = train(_sample(run, vocab_size), vocab_size, **options)
+        # Stock would load it with that class's steps, whatever its file says.
+        for step in ("normalizer", "pre_tokenizer", "decoder") if forced else ():
+            setattr(tokenizer.backend_tokenizer, step, getattr(forced().backend_tokenizer, step))
+        tokenizer.save_pretrained(folder)
 
     name = f"tokenizer-{digest(run.key, vocab_size, options)}"
-    loader = forced_class(run.settings.model_type) or AutoTokenizer
-    return loader.from_pretrained(run.job.folder.prepared(name, write))
+    return (forced or AutoTokenizer).from_pretrained(run.job.folder.prepared(name, write))
 
 
 def _extended(run: RunCorpus, given: Any) -> PreTrainedTokenizerBase:

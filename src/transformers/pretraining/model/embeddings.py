@@ -2,6 +2,7 @@
 
 from itertools import accumulate
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
@@ -14,8 +15,8 @@ from .token_ids import renumber_special_ids, resize_vocabulary, vocabulary_size
 
 # Embeddings are often padded to a round number.
 _MAX_SPARE_ROWS = 128
-# On a model object, the tokenizer that an earlier call has carried it over to.
-_CARRIED_TO = "_carried_to"
+# A call that is interrupted leaves a model object with its old name, and embeddings for this tokenizer.
+_CARRIED: WeakKeyDictionary[Any, tuple[str, Any]] = WeakKeyDictionary()
 
 
 def _was_resized_for(rows: int, old: Any, new: Any) -> bool:
@@ -36,7 +37,8 @@ def _carried(table: torch.Tensor, spellings: list[list[int]]) -> torch.Tensor:
 
 def carry_embeddings(model: Any, old: Any, new: Any, is_made_here: bool) -> None:
     """From the tokenizer `old` to `new`. If that `is_made_here`, the user cannot have fitted the model to it."""
-    old, rows = vars(model).get(_CARRIED_TO, old), vocabulary_size(model.config)
+    source, carried_to = _CARRIED.get(model, (None, None))
+    old, rows = carried_to if source == model.name_or_path else old, vocabulary_size(model.config)
     if old.get_vocab() == new.get_vocab():
         return
     if not is_made_here and _was_resized_for(rows, old, new):
@@ -61,7 +63,7 @@ def carry_embeddings(model: Any, old: Any, new: Any, is_made_here: bool) -> None
     after = model.state_dict()
     for name, axis in axes.items():
         after[name].movedim(axis, 0)[: len(spellings)] = _carried(before[name].movedim(axis, 0), spellings)
-    vars(model)[_CARRIED_TO] = new
+    _CARRIED[model] = model.name_or_path, new
 
     kept, drawn = (sum(len(each) == count for each in spellings) for count in (1, 0))
     say(

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ...configuration_utils import PreTrainedConfig
 from ...tokenization_utils_base import PreTrainedTokenizerBase
 from ...trainer_resume.checkpoints import find_whole_checkpoint
 from ...utils import cached_file
@@ -16,6 +17,7 @@ from ..settings.arguments import ModelArguments
 from ..settings.flags import Flags, part_of, without
 from ..settings.user_code import import_named, without_unasked_code
 from .build import ModelBuilder
+from .token_ids import with_ids_of_config
 
 
 @dataclass(frozen=True)
@@ -72,4 +74,5 @@ class SavedModel:
 
     def tokenizer(self) -> PreTrainedTokenizerBase:
         args = self.builder.args
-        return load_with_codes(self.source, trust_remote_code=args.trust_remote_code, **args.hub)
+        tokenizer = load_with_codes(self.source, trust_remote_code=args.trust_remote_code, **args.hub)
+        return with_ids_of_config(tokenizer, PreTrainedConfig.get_config_dict(self.source, **args.hub)[0])
