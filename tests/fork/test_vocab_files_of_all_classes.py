@@ -10,8 +10,8 @@ import pytest
 from tokenizers import BertWordPieceTokenizer, ByteLevelBPETokenizer
 
 import transformers
-from transformers import AutoTokenizer, BigBirdTokenizer, GPT2Tokenizer, TokenizersBackend, logging
-from transformers.testing_utils import CaptureLogger, slow
+from transformers import AutoTokenizer, BigBirdTokenizer, GPT2Tokenizer
+from transformers.testing_utils import slow
 
 
 spm = pytest.importorskip("sentencepiece")
@@ -129,13 +129,10 @@ def test_a_wrong_file_is_an_error(arguments, error, folder):
         BigBirdTokenizer(**{name: folder / file for name, file in arguments.items()})
 
 
-@pytest.mark.parametrize("file, is_unlike", [("unigram.model", False), ("bpe.model", True)])
-def test_a_model_of_another_algorithm_warns(file, is_unlike, folder):
-    with CaptureLogger(logging.get_logger("transformers.tokenization_vocab_files")) as log:
-        BigBirdTokenizer(folder / file)
-    assert bool(log.out) == is_unlike
-    advised = TokenizersBackend.from_pretrained(folder / file)
-    assert advised.encode(TEXT) == spm.SentencePieceProcessor(model_file=str(folder / file)).encode(TEXT)
+@pytest.mark.parametrize("file", ["unigram.model", "bpe.model"])
+def test_a_constructor_follows_the_models_algorithm(file, folder):
+    expected = spm.SentencePieceProcessor(model_file=str(folder / file)).encode(TEXT)
+    assert BigBirdTokenizer(folder / file).encode(TEXT, add_special_tokens=False) == expected
 
 
 def test_a_users_subclass_reads_its_own_arguments(folder):

@@ -219,6 +219,10 @@ class LostTextTest(NewTokenizerCase):
             "foreign", self.call, model="base", **STILL | {"train_file": ["corpus.txt", "foreign.txt"]}
         )
 
+    def test_a_source_that_is_only_scored_does_not(self):
+        run = self.train(train_file=["corpus.txt", "foreign.txt"], source_weights=[1, 0])
+        self.assertIn("eval_foreign_loss", run.metrics)
+
     def test_new_text_in_a_resume_is_checked_each_time(self):
         self.train(kill_at=4)
         for _ in range(2):

@@ -44,7 +44,7 @@ def steady(family, optim):
 
 
 def tokenizer_trained_by(function):
-    return patch("transformers.pretraining.data.tokenizer.train_t5_tokenizer", function)
+    return patch("transformers.pretraining.data.tokenizer_training.train_t5_tokenizer", function)
 
 
 def prepare_slowly(flags):

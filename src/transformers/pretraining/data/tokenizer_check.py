@@ -34,6 +34,8 @@ def check_fit(run: RunCorpus, tokenizer: PreTrainedTokenizerBase) -> dict[str, l
     trains, most = run.job.start.trains, run.settings.model.max_lost_share
     sources = run.splits.sources(split := "train" if trains else "validation")
     named = {each.name: each.texts for each in sources} if len(sources) > 1 else {"": getattr(run.splits, split)}
+    # One with a weight of 0 is only scored.
+    untrained = {each.name for each, weight in zip(sources, run.settings.corpus.source_weights or ()) if not weight}
     lost = {}
     for name, texts in named.items():
         sample = run.sample(texts, _FIT_CHARACTERS)
@@ -42,7 +44,7 @@ def check_fit(run: RunCorpus, tokenizer: PreTrainedTokenizerBase) -> dict[str, l
             continue
         fit = measure_tokenizer_fit(tokenizer, sample, name=name or "the corpus")
         say(fit.summary(name))
-        if trains and fit.lost_share > most:
+        if trains and name not in untrained and fit.lost_share > most:
             raise ValueError(
                 f"On {name or 'this corpus'} the tokenizer {fit.loss}. The limit is {most:.1%}. {_advice(run, fit)}"
             )

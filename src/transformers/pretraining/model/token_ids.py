@@ -100,8 +100,9 @@ def renumber_special_ids(model: Any, tokenizer: PreTrainedTokenizerBase, moved: 
     for part in _configs_in(model):
         for name in [name for name in vars(part) if name.endswith(_ID_SETTINGS)]:
             setattr(part, name, renumbered(getattr(part, name)))
-    if is_another:
-        set_special_ids(model, _special_ids(model.config, tokenizer))
+    # The embeddings have to learn of the padding's new id in any case.
+    padding = {"pad_token_id": getattr(model.config, "pad_token_id", None)}
+    set_special_ids(model, _special_ids(model.config, tokenizer) if is_another else padding)
 
 
 def resize_vocabulary(model: Any, size: int, mean_resizing: bool = False) -> None:
