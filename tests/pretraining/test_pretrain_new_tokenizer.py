@@ -37,6 +37,7 @@ def tables(model):
     head = model.get_output_embeddings()
     biases = [getattr(head, "bias", None), getattr(model, "final_logits_bias", None)]
     rows = [model.get_input_embeddings().weight, head.weight, *(each.flatten() for each in biases if each is not None)]
+    rows += [each for name, each in model.state_dict().items() if name.endswith("embed_tokens.weight")]
     return [each.detach().clone() for each in rows]
 
 
@@ -85,7 +86,7 @@ class NewTokenizerCase(PretrainCase):
 
 
 class ChangedTokenizerTest(NewTokenizerCase):
-    @parameterized.expand([("t5",), ("v1_1",), ("bart",), ("bert",), ("llama",)])
+    @parameterized.expand([("t5",), ("v1_1",), ("untied_switch",), ("bart",), ("bert",), ("llama",)])
     def test_extended(self, family):
         old, before = self.base(family)
         self.call("base", **STILL, extend_tokenizer=120)
@@ -103,7 +104,7 @@ class ChangedTokenizerTest(NewTokenizerCase):
         self.assert_carried(old, before, new, tables(model))
 
     def test_missing_characters_come_first_and_start_like_any_embedding(self):
-        old, [before, _] = self.base("t5")
+        old, [before, *_] = self.base("t5")
         run = self.call("base", **STILL, extend_tokenizer=3)
         self.assertEqual(run.tokenizer.get_vocab().keys() - old.get_vocab().keys(), set("őűи"))
         drawn = tables(run.model)[0][len(old) :]

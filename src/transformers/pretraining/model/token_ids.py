@@ -106,7 +106,14 @@ def renumber_special_ids(model: Any, tokenizer: PreTrainedTokenizerBase, moved: 
 
 
 def resize_vocabulary(model: Any, size: int, mean_resizing: bool = False) -> None:
+    """An untied BART or Switch has embeddings in each stack, which the library would replace with the shared ones."""
+    shared = model.get_input_embeddings().weight
+    tables = {name: each for name, each in model.named_modules() if isinstance(each, nn.Embedding)}
+    own = {name: each for name, each in tables.items() if each.weight is not shared}
     model.resize_token_embeddings(size, mean_resizing=mean_resizing)
+    for name, table in own.items():
+        if model.get_submodule(name) is model.get_input_embeddings():
+            model.set_submodule(name, model._get_resized_embeddings(table, size, mean_resizing=mean_resizing))
     for part in all_configs(model.config):
         part.vocab_size = size
 
