@@ -2,6 +2,7 @@
 
 import json
 import random
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -124,6 +125,12 @@ class ChangedTokenizerTest(NewTokenizerCase):
         self.assertTrue(len(new) == size or len(old) < len(new) < size)
         self.assertEqual(new.decode(new.encode(FOREIGN[0]), skip_special_tokens=True), FOREIGN[0])
         self.assert_carried(old, before, new, tables(model))
+
+    def test_a_replaced_tokenizer_keeps_the_users_special_tokens(self):
+        old = self.train(special_tokens=["<de>"], output_dir="base")
+        new = self.call("base", **STILL, replace_tokenizer=170, special_tokens=["<hu>"])
+        [before], [after, _] = (run.tokenizer.encode(tags)[:-1] for run, tags in ((old, "<de>"), (new, "<de><hu>")))
+        torch.testing.assert_close(new.model.shared.weight[after], old.model.shared.weight[before])
 
     def test_a_named_tokenizer_of_the_same_size_scrambles_nothing(self):
         old, before = self.base("t5")
@@ -262,6 +269,16 @@ class LostTextTest(NewTokenizerCase):
         ):
             tokenizer, ids = self.rows_of(lines, config_overrides=size, **flags)
             self.assertLessEqual(set(tokenizer.decode(ids).split("</s>")[:-1]), set(lines))
+
+    def test_a_stored_run_goes_on_reading_its_text_as_it_did(self):
+        lines = [f"    [S2S] {text}" for text in make_texts()]
+        flags = {"config_overrides": MODEL["config_overrides"] + ",vocab_size=420", "lossless_tokenizer": True}
+        self.rows_of(lines, **flags, objective="ul2")
+        record = Path("out/run_flags.json")
+        record.write_text(json.dumps(read(record) | {"format_version": 2, "contents": {}}), encoding="utf-8")
+        tokenizer, ids = self.rows_of(lines, resume_from_checkpoint="out", max_steps=2, **flags)
+        starts = {after for before, after in pairwise(ids) if before == tokenizer.eos_token_id}
+        self.assertEqual(starts, {tokenizer.convert_tokens_to_ids("[S2S]")})
 
 
 class TokenizerFileTest(NewTokenizerCase):

@@ -25,7 +25,7 @@ from .tokenizer_file import tokenizer_from_file
 
 
 _TOKENIZER_FILES = ("tokenizer*.json", "*.model", "*.spm", "vocab.*")
-_T5_TOKENS = TokenLayout({"pad": "<pad>", "eos": "</s>"}, "$A {eos}", "$A {eos} $B {eos}")
+T5_TOKENS = TokenLayout({"pad": "<pad>", "eos": "</s>"}, "$A {eos}", "$A {eos} $B {eos}")
 # The special tokens that each kind of model needs: one of each tuple.
 _NEEDED: dict[Any, list[tuple[str, ...]]] = {
     ENCODER_DECODER: [("eos",), ("pad",)],
@@ -78,7 +78,7 @@ def _in_its_language(tokenizer: Any, settings: Settings, is_new: bool) -> Any:
 
 
 def _load(source: str, settings: Settings) -> PreTrainedTokenizerBase:
-    flags, path, layout = settings.model, Path(source).expanduser(), token_layout(settings) or _T5_TOKENS
+    flags, path, layout = settings.model, Path(source).expanduser(), token_layout(settings) or T5_TOKENS
     if path.is_file():
         return tokenizer_from_file(path, layout, {})
     tokenizer = load_with_codes(source, trust_remote_code=flags.trust_remote_code, **flags.hub)

@@ -1,10 +1,11 @@
 """Makes a tokenizer from a run's corpus: a new one, or the given one with more pieces."""
 
+import re
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from ...data.byte_level_tokenizer_training import train_byte_level_tokenizer
+from ...data.byte_level_tokenizer_training import TokenLayout, train_byte_level_tokenizer
 from ...data.corpus.mixing import sample_corpus
 from ...data.corpus.sampling import sample_documents
 from ...data.t5_tokenizer_training import CHARACTERS_PER_ID, MAX_CHARACTERS, train_t5_tokenizer
@@ -18,8 +19,14 @@ from ..objectives.catalog import prefix_tokens
 from ..objectives.languages import has_codes, load_with_codes
 from ..settings.digests import digest
 from .run_corpus import RunCorpus
-from .tokenizer import forced_class, has_saved_tokenizer, token_layout
+from .tokenizer import T5_TOKENS, forced_class, has_saved_tokenizer, token_layout
 from .tokenizer_extension import ALGORITHMS, extended, without_pieces
+
+
+# Fewer pieces are learned than for a new tokenizer, and more slowly.
+_EXTENSION_CHARACTERS = 10_000_000
+# What every kind of trained tokenizer can take as a special token.
+_PLAIN_TOKEN = re.compile("[!-~]{2,}")
 
 
 def run_tokenizer(run: RunCorpus, given: PreTrainedTokenizerBase | None, vocab_size: int) -> PreTrainedTokenizerBase:
@@ -31,22 +38,22 @@ def run_tokenizer(run: RunCorpus, given: PreTrainedTokenizerBase | None, vocab_s
         return given
     if more or has_codes(given):
         return _extended(run, given)
-    tokenizer = _trained(run, size or 0, _own_tokens(given))
+    tokenizer = _trained(run, size or 0, _own_tokens(given, token_layout(run.settings)))
     tokenizer.model_max_length = given.model_max_length
     return tokenizer
 
 
-def _sample(run: RunCorpus, pieces: int) -> Any:
+def _sample(run: RunCorpus, pieces: int, characters: int = MAX_CHARACTERS) -> Any:
     if run.splits.args.is_mixture:
-        return run.transformed_sample(sample_corpus(run.splits, MAX_CHARACTERS, CHARACTERS_PER_ID * pieces))
-    return run.sample(run.splits.train, MAX_CHARACTERS)
+        return run.transformed_sample(sample_corpus(run.splits, characters, CHARACTERS_PER_ID * pieces))
+    return run.sample(run.splits.train, characters)
 
 
-def _own_tokens(tokenizer: Any) -> list[str]:
-    """Its special tokens beside those that every new tokenizer gets, such as language tags."""
-    roles = set(map(str, tokenizer.special_tokens_map.values())) | {"<unk>", "<pad>", "<s>", "</s>", "<mask>"}
+def _own_tokens(tokenizer: Any, layout: TokenLayout | None) -> list[str]:
+    """Its special tokens beside those that a new tokenizer gets anyway, such as language tags."""
+    roles = {*map(str, tokenizer.special_tokens_map.values()), *(layout or T5_TOKENS).roles.values(), "<unk>"}
     names = (token.content for token in tokenizer.added_tokens_decoder.values() if token.special)
-    return [name for name in names if name not in roles and "<extra_id_" not in name and name.isascii()]
+    return [name for name in names if name not in roles and "<extra_id_" not in name and _PLAIN_TOKEN.fullmatch(name)]
 
 
 def _trained(run: RunCorpus, vocab_size: int, kept_tokens: list[str]) -> PreTrainedTokenizerBase:
@@ -84,7 +91,7 @@ def _extended(run: RunCorpus, given: Any) -> PreTrainedTokenizerBase:
 
     def write(folder: Path) -> None:
         say(f"Learning {count:,} pieces from {run.splits.name}.")
-        documents = sample_documents(_sample(run, count), MAX_CHARACTERS)
+        documents = sample_documents(_sample(run, count, _EXTENSION_CHARACTERS), _EXTENSION_CHARACTERS)
         backend = extended(spec if flags.extend_tokenizer else without_pieces(spec), documents, count)
         if (size := backend.get_vocab_size()) < (flags.replace_tokenizer or len(given) + count):
             warn(f"The text yields fewer pieces than were asked for. The tokenizer has {size:,}.")
