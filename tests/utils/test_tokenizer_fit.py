@@ -45,6 +45,7 @@ class TokenizerFitTest(CorpusTestCase):
         self.assertEqual((fit.lost_share, fit.lost_space_share), (0, 0))
         fit = measure_tokenizer_fit(tokenizer, ["cafe café cafe"])
         self.assertEqual((fit.lost_characters, fit.lost_space_share), ({"é": 1}, 0))
+        self.assertEqual(measure_tokenizer_fit(TOKENIZER, ["rivers riverS"]).lost_characters, {"S": 1})
 
     def test_a_letter_from_add_tokens_moves_spaces(self):
         tokenizer = copy.deepcopy(TOKENIZER)

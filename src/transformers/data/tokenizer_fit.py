@@ -174,24 +174,26 @@ def measure_tokenizer_fit(
 
 
 def _round_trip(tokenizer: PreTrainedTokenizerBase, sample: list[str], ids: np.ndarray) -> tuple[str, str]:
-    """The text before and after, without the differences that cost nothing. An unknown token is one U+FFFD."""
+    """The text before and after, under NFKC. An unknown token is one U+FFFD."""
     rows = np.split(ids, np.flatnonzero(ids == ids[-1]) + 1)
     decoded = [str(tokenizer.decode(row[:-1].tolist(), clean_up_tokenization_spaces=False)) for row in rows[:-1]]
     texts = (" ".join(each).replace(str(tokenizer.unk_token or "\ufffd"), "\ufffd") for each in (sample, decoded))
-    before, after = (unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", text).casefold()) for text in texts)
+    before, after = (unicodedata.normalize("NFKC", text) for text in texts)
     return before, after
 
 
 def _lost(before: str, after: str) -> Counter[str]:
-    """Characters are counted and not aligned."""
-    return Counter("".join(before.replace("\ufffd", "").split())) - Counter(after)
+    """Characters are counted and not aligned. One that comes back in lower case is not lost."""
+    kept, back = Counter("".join(before.replace("\ufffd", "").split())), Counter(after)
+    gained = back - kept
+    return +Counter({each: count - gained[each.lower()[0]] for each, count in (kept - back).items()})
 
 
 def _moved_spaces(before: str, after: str) -> float:
     """A space is known by the letters around it. Those beside a lost character are not counted."""
     letters = unicodedata.normalize("NFD", "".join({*before, *after}))
     marks = dict.fromkeys(map(ord, filter(unicodedata.combining, letters)))
-    texts = [" ".join(unicodedata.normalize("NFD", text).translate(marks).split()) for text in (before, after)]
+    texts = [" ".join(unicodedata.normalize("NFD", text.casefold()).translate(marks).split()) for text in (before, after)]
     lost = _lost(*texts).keys()
     kept, back = (Counter(filter(lost.isdisjoint, _SPACED_PAIR.findall(text))) for text in texts)
     return min(((kept - back) + (back - kept)).total() / max(texts[0].count(" "), 1), 1)
