@@ -13,6 +13,8 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 import transformers
 from tests.pretraining.families_helper import BART, FAMILIES, auto_class_of
 from tests.pretraining.pretrain_helper import MODEL, SHORT, PretrainCase, make_texts, read, weights
+from tests.pretraining.processes_helper import run_each
+from tests.trainer.ranks_helper import on_ranks
 from transformers import AutoConfig, AutoModelForSeq2SeqLM, AutoTokenizer, BertTokenizer, T5Config, TrainerCallback
 from transformers.data.denoising.collator_t5 import find_sentinel_ids
 from transformers.testing_utils import slow
@@ -175,6 +177,15 @@ class ChangedTokenizerTest(NewTokenizerCase):
         more = {"resume_from_checkpoint": "whole", "max_steps": 9}
         self.assert_refused("cannot change", self.call, **more, **{name: size + 1})
         self.assertEqual(self.call(**more).tokenizer.get_vocab(), whole.tokenizer.get_vocab())
+
+    @slow
+    def test_two_sharded_processes_end_as_one_does(self):
+        self.base("v1_1")
+        flags = SHORT | {"model_name_or_path": "base", "train_file": "foreign.txt", "replace_tokenizer": 160}
+        flags |= {"total_batch_size": 4, "config_overrides": "dropout_rate=0"}
+        on_ranks(2, run_each, [flags | {"fsdp": True, "signal_at": 3}, flags | {"fsdp": True}])
+        alone = self.call(**flags | {"output_dir": "alone"})
+        torch.testing.assert_close(tables(self.saved("v1_1")[1]), tables(alone.model), atol=1e-4, rtol=1e-3)
 
     def test_stock_loads_the_results_and_tokenizes_alike(self):
         arguments, expected = [], []
