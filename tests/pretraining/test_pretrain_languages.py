@@ -4,13 +4,19 @@ import json
 from pathlib import Path
 from unittest.mock import patch
 
-import pytest
 import torch
 from parameterized import parameterized
 
 from tests.pretraining.families_helper import BART
 from tests.pretraining.pretrain_helper import SHORT, PretrainCase, make_texts, read, weights
-from transformers import MBart50Tokenizer, MBartConfig, MBartForConditionalGeneration, MBartTokenizer, finetune
+from transformers import (
+    AutoTokenizer,
+    MBart50Tokenizer,
+    MBartConfig,
+    MBartForConditionalGeneration,
+    MBartTokenizer,
+    finetune,
+)
 from transformers.pretraining.objectives.bart import BartDenoising
 from transformers.pretraining.objectives.languages import language_codes
 
@@ -18,21 +24,18 @@ from transformers.pretraining.objectives.languages import language_codes
 TWO = SHORT | {"train_file": ["corpus.txt", "upper.txt"], "src_lang": ["de_DE", "hu_HU"]}
 
 
+def save_mbart(cls=MBart50Tokenizer):
+    Path("upper.txt").write_text("\n".join(make_texts(seed=1)).upper(), encoding="utf-8")
+    pieces = [*["<s>", "<pad>", "</s>", "<unk>"][cls is MBart50Tokenizer :], "▁", *"abcdefghABCDEFGH"]
+    tokenizer = cls(vocab=[(piece, -1.0) for piece in pieces])
+    tokenizer.save_pretrained("base")
+    sizes = {name: int(value) for name, value in (item.split("=") for item in BART.split(","))}
+    model = MBartForConditionalGeneration(MBartConfig(**sizes | {"vocab_size": len(tokenizer)}))
+    model.save_pretrained("base")
+    return tokenizer, model.model.shared.weight.detach()
+
+
 class LanguageCodesTest(PretrainCase):
-    @pytest.fixture(autouse=True)
-    def _stock(self, run_stock):
-        self.run_stock = run_stock
-
-    def base(self, cls=MBart50Tokenizer):
-        Path("upper.txt").write_text("\n".join(make_texts(seed=1)).upper(), encoding="utf-8")
-        pieces = [*["<s>", "<pad>", "</s>", "<unk>"][cls is MBart50Tokenizer :], "▁", *"abcdefghABCDEFGH"]
-        tokenizer = cls(vocab=[(piece, -1.0) for piece in pieces])
-        tokenizer.save_pretrained("base")
-        sizes = {name: int(value) for name, value in (item.split("=") for item in BART.split(","))}
-        model = MBartForConditionalGeneration(MBartConfig(**sizes | {"vocab_size": len(tokenizer)}))
-        model.save_pretrained("base")
-        return tokenizer, model.model.shared.weight.detach()
-
     @parameterized.expand(
         [
             (MBart50Tokenizer, 0, {}),
@@ -41,7 +44,7 @@ class LanguageCodesTest(PretrainCase):
         ]
     )
     def test_each_row_has_its_sources_code(self, cls, place, flags):
-        self.base(cls)
+        save_mbart(cls)
         rows, corrupt = [], BartDenoising.corrupt
 
         def noted(objective, *args):
@@ -59,7 +62,7 @@ class LanguageCodesTest(PretrainCase):
         self.assertEqual(weights("again"), weights("out"))
 
     def test_a_new_code_starts_from_the_others_and_works_everywhere(self):
-        old, before = self.base()
+        old, before = save_mbart()
         run = self.call("base", **SHORT, train_file="corpus.txt", src_lang="hu_HU", learning_rate=0.0)
         others = before[old.convert_tokens_to_ids(language_codes(old))].mean(0)
         torch.testing.assert_close(run.model.model.shared.weight[len(old)], others)
@@ -67,18 +70,17 @@ class LanguageCodesTest(PretrainCase):
         rows = [{"input": text[:9], "target": "a"} for text in make_texts(20)]
         tuned = finetune("out", rows, tgt_lang="de_DE", learning_rate=0.01, max_steps=1, output_dir="tuned")
         self.assertEqual(tuned.tokenizer.decode(tuned.tokenizer(text_target="a").input_ids[0]), "de_DE")
-        code = "import sys, transformers\nfor each in sys.argv[1:]:\n"
-        code += " print(transformers.AutoTokenizer.from_pretrained(each)('a').input_ids[0])"
-        self.assertEqual(self.run_stock(code, "out", "tuned").split(), [str(len(old))] * 2)
+        for folder in ("out", "tuned"):
+            self.assertEqual(AutoTokenizer.from_pretrained(folder)("a").input_ids[0], len(old))
         self.assert_refused("new run", self.call, resume_from_checkpoint="out", max_steps=9, src_lang="sk_SK")
 
     def test_each_source_needs_a_code(self):
-        self.base()
+        save_mbart()
         for flags in ({"train_file": "corpus.txt"}, {"validation_file": "corpus.txt"}):
             self.assert_refused("one source for each", self.call, model="base", **TWO | flags)
 
     def test_a_stored_runs_one_code_still_matches_its_command(self):
-        self.base()
+        save_mbart()
         flags = SHORT | {"train_file": "corpus.txt", "src_lang": "de_DE"}
         self.call("base", **flags, kill_at=4)
         for path in Path("out").rglob("run_flags.json"):

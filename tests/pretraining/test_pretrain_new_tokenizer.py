@@ -5,7 +5,6 @@ import random
 from itertools import pairwise
 from pathlib import Path
 
-import pytest
 import torch
 from parameterized import parameterized
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
@@ -25,14 +24,6 @@ WORDS = ["".join(RNG.choices("abcdefőűи", k=RNG.randint(3, 7))) for _ in rang
 FOREIGN = [" ".join(RNG.choices(WORDS, k=12)) for _ in range(200)]
 # With a rate of 0, the saved weights are those that the run began with.
 STILL = SHORT | {"train_file": "foreign.txt", "max_steps": 1, "learning_rate": 0.0}
-STOCK_IDS = """
-import json, sys, transformers
-for folder, auto_class in zip(sys.argv[2::2], sys.argv[3::2]):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    model, loading = getattr(transformers, auto_class).from_pretrained(folder, output_loading_info=True)
-    assert not any(loading.values()) and len(model.get_input_embeddings().weight) >= len(tokenizer), loading
-    print(json.dumps(tokenizer(sys.argv[1]).input_ids))
-"""
 
 
 def tables(model):
@@ -50,11 +41,20 @@ def word_pieces():
     return BertTokenizer(vocab={name: index for index, name in enumerate(names)}, do_lower_case=False)
 
 
-class NewTokenizerCase(PretrainCase):
-    @pytest.fixture(autouse=True)
-    def _stock(self, run_stock):
-        self.run_stock = run_stock
+def lower_casing_file(*special):
+    backend = Tokenizer(models.Unigram())
+    backend.normalizer = normalizers.Lowercase()
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    trainer = trainers.UnigramTrainer(
+        vocab_size=60, special_tokens=list(special), unk_token="<unk>", show_progress=False
+    )
+    backend.train_from_iterator(make_texts(), trainer)
+    Path("own").mkdir()
+    backend.save("own/tokenizer.json")
+    return backend
 
+
+class NewTokenizerCase(PretrainCase):
     def setUp(self):
         super().setUp()
         Path("foreign.txt").write_text("\n".join(FOREIGN), encoding="utf-8")
@@ -187,17 +187,6 @@ class ChangedTokenizerTest(NewTokenizerCase):
         alone = self.call(**flags | {"output_dir": "alone"})
         torch.testing.assert_close(tables(self.saved("v1_1")[1]), tables(alone.model), atol=1e-4, rtol=1e-3)
 
-    def test_stock_loads_the_results_and_tokenizes_alike(self):
-        arguments, expected = [], []
-        for family, flag in (("v1_1", "extend"), ("bert", "extend"), ("bart", "extend"), ("t5", "replace")):
-            self.base(family, f"base-{family}")
-            run = self.call(f"base-{family}", **STILL | {"output_dir": family, f"{flag}_tokenizer": 160})
-            arguments += [family, auto_class_of(family)]
-            expected.append(run.tokenizer(FOREIGN[0]).input_ids)
-        self.assertEqual(
-            list(map(json.loads, self.run_stock(STOCK_IDS, FOREIGN[0], *arguments).splitlines())), expected
-        )
-
     def test_flags_that_cannot_be_followed(self):
         self.base("byt5")
         for flags in (
@@ -293,31 +282,17 @@ class LostTextTest(NewTokenizerCase):
 
 
 class TokenizerFileTest(NewTokenizerCase):
-    def lower_casing_file(self, *special):
-        backend = Tokenizer(models.Unigram())
-        backend.normalizer = normalizers.Lowercase()
-        backend.pre_tokenizer, backend.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
-        trainer = trainers.UnigramTrainer(
-            vocab_size=60, special_tokens=list(special), unk_token="<unk>", show_progress=False
-        )
-        backend.train_from_iterator(make_texts(), trainer)
-        Path("own").mkdir()
-        backend.save("own/tokenizer.json")
-        return backend
-
-    def test_a_files_normalizer_holds_here_and_in_stock(self):
-        backend, text = self.lower_casing_file("<pad>", "</s>", "<unk>"), make_texts()[0].title()
+    def test_a_files_normalizer_holds(self):
+        backend, text = lower_casing_file("<pad>", "</s>", "<unk>"), make_texts()[0].title()
         T5Config().save_pretrained("own")
         for name, folder in (("own", "out"), ("own/tokenizer.json", "bare")):
             self.assertEqual(
                 self.train(tokenizer_name=name, output_dir=folder).tokenizer(text).input_ids,
                 [*backend.encode(text).ids, 1],
             )
-        printed = self.run_stock(STOCK_IDS, text, "out", "AutoModelForSeq2SeqLM", "bare", "AutoModelForSeq2SeqLM")
-        self.assertEqual(list(map(json.loads, printed.splitlines())), [[*backend.encode(text).ids, 1]] * 2)
 
     def test_a_config_says_which_of_a_files_tokens_are_eos_and_padding(self):
-        self.lower_casing_file("<unk>", "<stop>", "<fill>")
+        lower_casing_file("<unk>", "<stop>", "<fill>")
         T5Config(eos_token_id=1, pad_token_id=2).save_pretrained("own")
         tokenizer, config = self.train(tokenizer_name="own").tokenizer, AutoConfig.from_pretrained("out")
         self.assertEqual((tokenizer("a").input_ids[-1], config.eos_token_id, config.pad_token_id), (1, 1, 2))

@@ -193,7 +193,9 @@ def _moved_spaces(before: str, after: str) -> float:
     """A space is known by the letters around it. Those beside a lost character are not counted."""
     letters = unicodedata.normalize("NFD", "".join({*before, *after}))
     marks = dict.fromkeys(map(ord, filter(unicodedata.combining, letters)))
-    texts = [" ".join(unicodedata.normalize("NFD", text.casefold()).translate(marks).split()) for text in (before, after)]
+    texts = [
+        " ".join(unicodedata.normalize("NFD", text.casefold()).translate(marks).split()) for text in (before, after)
+    ]
     lost = _lost(*texts).keys()
     kept, back = (Counter(filter(lost.isdisjoint, _SPACED_PAIR.findall(text))) for text in texts)
     return min(((kept - back) + (back - kept)).total() / max(texts[0].count(" "), 1), 1)

@@ -68,7 +68,7 @@ def _trained(run: RunCorpus, vocab_size: int, kept_tokens: list[str]) -> PreTrai
         say(f"Training a tokenizer of {vocab_size:,} pieces on {run.splits.name}.")
         train: Any = train_byte_level_tokenizer if layout else train_t5_tokenizer
         tokenizer = train(_sample(run, vocab_size), vocab_size, **options)
-        # Stock would load it with that class's steps, whatever its file says.
+        # Other releases load it with that class's steps, whatever its file says.
         for step in ("normalizer", "pre_tokenizer", "decoder") if forced else ():
             setattr(tokenizer.backend_tokenizer, step, getattr(forced().backend_tokenizer, step))
         tokenizer.save_pretrained(folder)
@@ -100,7 +100,7 @@ def _extended(run: RunCorpus, given: Any) -> PreTrainedTokenizerBase:
 
     name = f"tokenizer-{digest(run.key, spec, flags.extend_tokenizer, flags.replace_tokenizer, flags.src_lang)}"
     tokenizer = load_with_codes(str(run.job.folder.prepared(name, write)), trust_remote_code=flags.trust_remote_code)
-    # Stock's classes would drop these two settings.
+    # In other releases, their classes drop BigBird's normalizer and a Unigram model's byte fallback.
     if isinstance(tokenizer, BigBirdTokenizer) or ("unk_id" in spec["model"] and spec["model"]["byte_fallback"]):
         save_as_plain(tokenizer)
     return tokenizer

@@ -43,7 +43,7 @@ def set_language(tokenizer: Any, name: str, code: str) -> None:
     setattr(tokenizer, name, code)
     tokenizer.init_kwargs[name] = code
     if isinstance(tokenizer, MBart50Tokenizer) and tokenizer.src_lang not in FAIRSEQ_LANGUAGE_CODES:
-        # Stock's class cannot be loaded with a code of one's own.
+        # In other releases, the class cannot be loaded with a code of one's own.
         save_as_plain(tokenizer)
 
 
