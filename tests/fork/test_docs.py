@@ -23,6 +23,7 @@ import sentencepiece
 import write_flags_page
 from accelerate.state import AcceleratorState
 from composer.patches import exported_patches, with_needs
+from datasets import Dataset
 from exporter.pages import FENCE, headings
 from torch.distributed.run import get_args_parser
 
@@ -108,10 +109,12 @@ def folder(tmp_path, monkeypatch, stand_ins):
     for name in ("valid.txt", "wikitext-2/valid.txt"):
         write(name, text(100))
     write("corpus/a.jsonl.gz", [json.dumps({"text": line}) for line in text(400)])
-    for name in ("train.jsonl", "test.jsonl"):
+    for name in ("train.jsonl", "test.jsonl", "nerkor-hu/train.jsonl", "nerkor-hu/test.jsonl"):
         write(name, [json.dumps({"input": line, "target": line.split()[0]}) for line in text(4)])
     for name in ("labelled.jsonl", "labelled-test.jsonl"):
         write(name, [json.dumps({"input": line, "target": str(index % 2)}) for index, line in enumerate(text(8))])
+    Path("nerkor-hu-text").mkdir()
+    Dataset.from_dict({"text": [f"{line} ő" for line in text(400)]}).to_parquet("nerkor-hu-text/train.parquet")
     for name in "bcd":
         write(f"corpus/{name}.txt", text(20))
     sentencepiece.SentencePieceTrainer.train(input="corpus.txt", model_prefix="my", vocab_size=80, minloglevel=2)
