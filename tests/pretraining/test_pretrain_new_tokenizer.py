@@ -163,6 +163,12 @@ class ChangedTokenizerTest(NewTokenizerCase):
         spelled = [[old.eos_token_id], [old.pad_token_id], old.encode(" "), old.encode("ő")]
         torch.testing.assert_close(after[ids], torch.stack([before[0][each].mean(0) for each in spelled]))
 
+    def test_weights_without_a_tokenizer_are_taken_to_be_the_named_ones(self):
+        _, before = self.base("t5")
+        AutoModelForSeq2SeqLM.from_pretrained("base").save_pretrained("bare")
+        run = self.call("bare", "base", **STILL | {"train_file": "corpus.txt"})
+        torch.testing.assert_close(tables(run.model), before)
+
     def test_a_model_that_the_user_has_resized_is_left_alone(self):
         old, _ = self.base("t5")
         old.add_tokens(["<de>", "<hu>"])

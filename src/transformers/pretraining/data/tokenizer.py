@@ -1,6 +1,6 @@
 """The tokenizer that a run is given, and the one that its pretrained weights came with."""
 
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from ...models.auto.tokenization_auto import (
 )
 from ...models.t5.tokenization_t5 import T5Tokenizer
 from ...tokenization_utils_base import FULL_TOKENIZER_FILE, TOKENIZER_CONFIG_FILE, PreTrainedTokenizerBase
+from ...utils import cached_file
 from ..console import say, warn
 from ..families import DECODER, ENCODER, ENCODER_DECODER
 from ..job import Job
@@ -24,7 +25,10 @@ from ..settings.plan import Settings
 from .tokenizer_file import tokenizer_from_file
 
 
-_TOKENIZER_FILES = ("tokenizer*.json", "*.model", "*.spm", "vocab.*")
+# Without any of these, `AutoTokenizer` would build an empty one.
+_TOKENIZER_FILES = (
+    "tokenizer_config.json tokenizer.json spiece.model sentencepiece.bpe.model tokenizer.model vocab.json vocab.txt"
+).split()
 T5_TOKENS = TokenLayout({"pad": "<pad>", "eos": "</s>"}, "$A {eos}", "$A {eos} $B {eos}")
 # The special tokens that each kind of model needs: one of each tuple.
 _NEEDED: dict[Any, list[tuple[str, ...]]] = {
@@ -137,9 +141,10 @@ def former_tokenizer(job: Job, settings: Settings) -> PreTrainedTokenizerBase | 
         return None
     if not (is_named or flags.extend_tokenizer or flags.replace_tokenizer or flags.src_lang):
         return None
-    folder = Path(source).expanduser()
-    if not folder.is_dir() or any(any(folder.glob(pattern)) for pattern in _TOKENIZER_FILES):
-        with suppress(OSError):
+    # A model object may have outlived its folder.
+    with suppress(OSError) if job.inputs.model is not None else nullcontext():
+        options = flags.hub | {"_raise_exceptions_for_missing_entries": False}
+        if any(cached_file(source, name, **options) for name in _TOKENIZER_FILES):
             return _load(source, settings)
     warn(f"{source} has no tokenizer. Its embeddings are taken to be those of the one that is named.")
     return None

@@ -25,8 +25,8 @@ _NAMES = {
 }
 
 
-def _open(path: Path) -> tuple[TokenizersBackend, dict[str, int]]:
-    """The tokenizer, and the ids that its file has for special tokens."""
+def _open(path: Path) -> tuple[TokenizersBackend, dict[str, str]]:
+    """The tokenizer, and the special tokens that its file names, by their roles."""
     try:
         if path.suffix == ".json":
             tokenizer = TokenizersBackend(tokenizer_file=str(path), clean_up_tokenization_spaces=False)
@@ -34,7 +34,7 @@ def _open(path: Path) -> tuple[TokenizersBackend, dict[str, int]]:
             is_numbered = model.get("unk_id") is not None
             if unknown := model["vocab"][model["unk_id"]][0] if is_numbered else model.get("unk_token"):
                 tokenizer.add_special_tokens({"unk_token": unknown})
-            return tokenizer, {}
+            return tokenizer, {"unk": unknown or ""}
         if path.suffix != ".model":
             raise OSError("it does not end in .model or .json")
         pieces = sentencepiece.SentencePieceProcessor(model_file=str(path))
@@ -43,8 +43,9 @@ def _open(path: Path) -> tuple[TokenizersBackend, dict[str, int]]:
             f"--tokenizer_name {path} is not a SentencePiece model or a tokenizer.json: {error}. Name one of those, "
             "or the folder of a saved tokenizer."
         ) from error
-    ids = {f"{role}_token_id": getattr(pieces, f"{role}_id")() for role in ("pad", "bos", "eos")}
-    return TokenizersBackend.from_pretrained(str(path), clean_up_tokenization_spaces=False), ids
+    ids = {role: getattr(pieces, f"{role}_id")() for role in ("pad", "bos", "eos", "unk")}
+    named = {role: pieces.id_to_piece(index) for role, index in ids.items() if index >= 0}
+    return TokenizersBackend.from_pretrained(str(path), clean_up_tokenization_spaces=False), named
 
 
 def tokenizer_from_file(path: Path, layout: TokenLayout, config: Mapping[str, Any]) -> TokenizersBackend:
@@ -54,8 +55,7 @@ def tokenizer_from_file(path: Path, layout: TokenLayout, config: Mapping[str, An
     for role, default in layout.roles.items():
         # RoBERTa's CLS and SEP are its BOS and EOS.
         twins = [tokens[other] for other in tokens if layout.roles[other] == default]
-        named = tokenizer.unk_token if role == "unk" else token_named_in(own or config, role, tokenizer)
-        names = [*twins, named or "", *_NAMES.get(role, ())]
+        names = [*twins, own.get(role, ""), *_NAMES.get(role, ()), token_named_in(config, role, tokenizer) or ""]
         tokens[role] = next((name for name in names if name in vocab or name in twins), default)
     tokenizer.add_special_tokens(
         {f"{role}_token": AddedToken(name, lstrip=role == "mask", special=True) for role, name in tokens.items()}

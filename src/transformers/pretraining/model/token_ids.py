@@ -128,9 +128,10 @@ def take_vocabulary(model: Any, folder: str) -> None:
 
 
 def token_named_in(config: Mapping[str, Any], role: str, tokenizer: Any) -> str | None:
+    """An ordinary piece does not count, since the id may only be a default."""
     ids = config.get(f"{role}_token_id")
     index = ids[0] if isinstance(ids, list) and ids else ids
-    is_known = isinstance(index, int) and 0 <= index < len(tokenizer) and index != tokenizer.unk_token_id
+    is_known = index in tokenizer.added_tokens_decoder and index != tokenizer.unk_token_id
     return tokenizer.convert_ids_to_tokens(index) if is_known else None
 
 
