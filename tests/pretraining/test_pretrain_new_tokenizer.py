@@ -15,6 +15,7 @@ from tests.pretraining.pretrain_helper import MODEL, SHORT, PretrainCase, make_t
 from tests.pretraining.processes_helper import run_each
 from tests.trainer.ranks_helper import on_ranks
 from transformers import AutoConfig, AutoModelForSeq2SeqLM, AutoTokenizer, BertTokenizer, T5Config, TrainerCallback
+from transformers.data.corpus.tokenizing import DocumentEncoder
 from transformers.data.denoising.collator_t5 import find_sentinel_ids
 from transformers.testing_utils import slow
 
@@ -192,6 +193,15 @@ class ChangedTokenizerTest(NewTokenizerCase):
         self.assert_refused("cannot change", self.call, **more, **{name: size + 1})
         self.assertEqual(self.call(**more).tokenizer.get_vocab(), whole.tokenizer.get_vocab())
 
+    def test_a_stream_is_extended_for_its_transformed_text_and_survives_kills(self):
+        self.base("t5")
+        self.write_module("phonemes", "def spell(text): return text.replace('a', 'ə')")
+        flags = SHORT | {"train_file": "corpus.txt", "streaming": True, "transform": "phonemes:spell"}
+        self.assertIn("ə", self.call("base", **flags | {"output_dir": "whole"}, extend_tokenizer=60).tokenizer.vocab)
+        for kill_at in (1, 4, None):
+            self.call("base", **flags, extend_tokenizer=60, kill_at=kill_at)
+        self.assertEqual(weights("out"), weights("whole"))
+
     @slow
     def test_two_sharded_processes_end_as_one_does(self):
         self.base("v1_1")
@@ -274,6 +284,10 @@ class LostTextTest(NewTokenizerCase):
         )
         self.assertEqual(set(ids) & set(tokenizer.all_special_ids), {tokenizer.eos_token_id})
         self.assertIn(literal, tokenizer.decode(ids))
+
+    def test_a_new_tokenizer_can_spell_special_tokens_that_its_text_lacked(self):
+        tokenizer = transformers.train_t5_tokenizer(make_texts(), 400)
+        self.assertNotIn(tokenizer.unk_token_id, DocumentEncoder(tokenizer)(["<pad> </s> <extra_id_17>"]))
 
     def test_lines_keep_their_indentation_under_a_lossless_tokenizer(self):
         lines, size = [f"    {text}" for text in make_texts()], MODEL["config_overrides"] + ",vocab_size=420"

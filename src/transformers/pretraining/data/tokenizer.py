@@ -18,7 +18,7 @@ from ...utils import cached_file
 from ..console import say, warn
 from ..families import DECODER, ENCODER, ENCODER_DECODER
 from ..job import Job
-from ..model.token_ids import with_ids_of_config
+from ..model.config_tokens import with_ids_of_config
 from ..objectives.catalog import OBJECTIVES, kind_of, with_needed_tokens
 from ..objectives.languages import has_codes, load_with_codes, set_language, with_codes
 from ..settings.plan import Settings

@@ -11,7 +11,7 @@ from ...data.byte_level_tokenizer_training import TokenLayout
 from ...data.token_texts import spec_of
 from ...tokenization_utils_tokenizers import TokenizersBackend
 from ..console import say
-from ..model.token_ids import token_named_in
+from ..model.config_tokens import token_named_in
 
 
 # The usual names of the piece for each role. The first that the file has is taken.

@@ -17,7 +17,7 @@ from ..settings.arguments import ModelArguments
 from ..settings.flags import Flags, part_of, without
 from ..settings.user_code import import_named, without_unasked_code
 from .build import ModelBuilder
-from .token_ids import with_ids_of_config
+from .config_tokens import with_ids_of_config
 
 
 @dataclass(frozen=True)
