@@ -27,7 +27,9 @@ ACCELERATE = "accelerate>=1.7"
 DEVELOPMENT = [
     "build",
     "hypothesis",
+    "ipykernel",
     "mypy",
+    "nbclient",
     "parameterized",
     "peft",
     "pip",
@@ -36,6 +38,8 @@ DEVELOPMENT = [
     "pytest-xdist",
     "ruff==0.14.10",
     "torchdata",
+    "trackio",
+    "wandb",
 ]
 UPSTREAM_TESTS = ["httpx", "pytest-asyncio", "pytest-env", "pytest-order", "timeout-decorator"]
 

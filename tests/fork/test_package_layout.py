@@ -10,8 +10,8 @@ ROOT = Path(__file__).parents[2]
 SOURCE = ROOT / "src/transformers"
 # Each may import those after it.
 PRETRAINING = (
-    "command_line fill run stages result training report data model job distributed folder settings objectives "
-    "tuned_init families console __init__"
+    "command_line run budget sharing stages result fill training report data model job distributed folder settings "
+    "objectives tuned_init families console __init__"
 ).split()
 
 

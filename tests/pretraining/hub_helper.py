@@ -21,11 +21,13 @@ class _Handler(BaseHTTPRequestHandler):
         self.wfile.write(b"" if self.command == "HEAD" else content)
 
     def do_GET(self):
-        self.reply({"id": "me/text", "sha": self.server.revision})
+        self.reply({"id": "me/text", "sha": self.server.revision}, self.server.login_status)
 
     def do_POST(self):
         hub, body = self.server, self.rfile.read(int(self.headers["Content-Length"]))
         hub.received += body
+        if hub.login_status != 200:
+            return self.reply({"error": "Who are you?"}, hub.login_status)
         if "/preupload/" in self.path:
             plain = {"uploadMode": "regular", "shouldIgnore": False}
             return self.reply({"files": [{"path": each["path"], **plain} for each in json.loads(body)["files"]]})
@@ -39,6 +41,8 @@ class _Handler(BaseHTTPRequestHandler):
 
 class MockHub(ThreadingHTTPServer):
     """`commits` has each commit's files by name. `received` has all bodies and files, but not the headers."""
+
+    login_status = 200
 
     def __init__(self, handler=_Handler):
         super().__init__(("127.0.0.1", 0), handler)

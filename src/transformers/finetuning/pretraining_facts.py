@@ -28,6 +28,8 @@ _NOT_SHOWN = {
     "lanes",
     "zero_starts",
     "position_decay",
+    "first_steps",
+    "earlier_optimizer",
 }
 
 

@@ -165,7 +165,8 @@ def _parse(model: Any, flags: Flags, **code: Any) -> tuple[Flags, dict[str, Any]
             raise ValueError(f"The first argument is given, so `{name}` would not be used. Pass only one of them.")
         flags[name] = os.fspath(model)
     flags = without(gather_flags(flags), objects)
-    inherited = {name: each for name, each in getattr(model, "_own_code", {}).items() if each and name not in flags}
+    own = without(getattr(model, "_own_code", {}), [*flags, "objective"])
+    inherited = {name: each for name, each in own.items() if each}
     return flags, inherited | objects
 
 

@@ -24,7 +24,7 @@ on Python's documentation, offline. After a kill, the same command does what is 
 .json or .yaml is a file of flags."""
 _SHORT_HELP: dict[str, list[tuple[str, str, str]]] = {
     "The model": [
-        ("recipe", "small", "A tiny T5 under BART's noise: the best on tasks after minutes on a CPU."),
+        ("size", "SIZE", ""),
         ("model_type", "TYPE", "Start from the default config of t5, bart, bert, big_bird, gpt2 or another."),
         ("config_name", "NAME", ""),
         ("config_overrides", "A=1,B=2", ""),
@@ -45,12 +45,13 @@ _SHORT_HELP: dict[str, list[tuple[str, str, str]]] = {
         ("dataset_name", "NAME", "A dataset on the Hub. --dataset_config_name picks a subset."),
         ("text_column_name", "NAME", "The column to read, if it is not `text`."),
         ("transform", "MODULE:FUNCTION", "Pass all text through a function of your own."),
-        ("streaming", "", "Read and tokenize during training. It needs --max_steps."),
+        ("streaming", "", "Read and tokenize during training. It needs --max_steps or --max_minutes."),
         ("max_seq_length", "N", "Input tokens per sequence: 512, or 64 for the tiny model."),
     ],
     "The training": [
         ("objective", "NAME", "span, ul2, prefix_lm, bart, mlm or causal_lm. By default the model's own."),
-        ("max_steps", "N", "How long to train. Or pass --num_train_epochs, which is 3 by default."),
+        ("max_minutes", "N", ""),
+        ("max_steps", "N", "Or take so many. Or pass --num_train_epochs, which is 3 by default."),
         ("per_device_train_batch_size", "N", "Sequences per step on each device: 8, or 16 with no text named."),
         ("total_batch_size", "N", ""),
         ("fsdp", "", "Shard the model and the optimizer over torchrun's processes."),
@@ -67,16 +68,16 @@ _SHORT_HELP: dict[str, list[tuple[str, str, str]]] = {
         ("resume_from_checkpoint", "PATH", "Go on with a run, or from one of its checkpoints, under its own flags."),
         ("overwrite_output_dir", "", "Replace a finished run in --output_dir."),
         ("save_steps", "N", "Save a checkpoint this often: 500. --save_total_limit keeps only so many."),
-        ("save_minutes", "N", "Or save by the clock. SIGTERM and SIGUSR1 save too, and exit with status 143."),
-        ("prepare_only", "", ""),
-        ("eval_steps", "N", "Evaluate this often, and not only at the end."),
-        ("logging_steps", "N", "Print the loss and the speed this often: 500."),
+        ("save_minutes", "N", "Or save by the clock. Ctrl-C, SIGTERM and SIGUSR1 save too, and then stop the run."),
+        ("dry_run", "", ""),
+        ("eval_steps", "N", "Evaluate this often: 5 times or more in a long run. See also --logging_steps."),
     ],
 }
 _DERIVED = (
     "optim optim_args learning_rate weight_decay warmup_steps max_grad_norm max_seq_length output_dir do_train do_eval "
     "bf16 use_cpu fast_training logging_nan_inf_filter save_checksums dataloader_drop_last dataloader_pin_memory "
-    "remove_unused_columns init embedding_rate demonstration tf32 dataloader_num_workers"
+    "remove_unused_columns init embedding_rate demonstration tf32 dataloader_num_workers logging_steps "
+    "eval_strategy lr_scheduler_type"
 ).split()
 
 

@@ -71,6 +71,7 @@ class Family:
         length (`int`): The default `--max_seq_length`.
         defaults (`dict`): What `--model_type` changes in the config class's own defaults.
         has_idle_weights (`bool`): Whether pretraining gives some of its weights no gradient.
+        is_gated (`bool`): Whether its feed-forward layers have a gate, if its config does not say.
         rates (`dict`): A new model's absolute learning rate at a width of 128, by optimizer.
     """
 
@@ -90,6 +91,7 @@ class Family:
     length: int = 512
     defaults: dict[str, Any] = field(default_factory=dict)
     has_idle_weights: bool = False
+    is_gated: bool = False
     rates: dict[str, float] = field(default_factory=lambda: {"muon": 0.003, "adamw_torch_fused": 0.002})
 
 
@@ -149,17 +151,17 @@ FAMILIES = {
         muon_modules=r"(?!.*\.router\.).*",
         has_experts=True,
     ),
-    "t5gemma": Family("span", "bos", offset_norms="T5GemmaRMSNorm", has_tuned_init=True),
+    "t5gemma": Family("span", "bos", offset_norms="T5GemmaRMSNorm", has_tuned_init=True, is_gated=True),
     **dict.fromkeys(("bart", "mbart"), BART),
     "bert": replace(BERT, tiny=_TINY_BERT),
     # Two of its positions are never used.
     "roberta": replace(BERT, tokens=_ROBERTA_TOKENS, head=("lm_head",), defaults={"max_position_embeddings": 514}),
     "modernbert": replace(
-        MASKED, tokens=replace(_BERT_TOKENS, pair="{cls} $A {sep} $B {sep}"), head=("head", "decoder")
+        MASKED, tokens=replace(_BERT_TOKENS, pair="{cls} $A {sep} $B {sep}"), head=("head", "decoder"), is_gated=True
     ),
     "big_bird": replace(BERT, length=1024, has_idle_weights=True),
     "gpt2": replace(CAUSAL, tiny=_TINY_GPT2, tokens=_GPT2_TOKENS, head=("lm_head",)),
-    "llama": replace(CAUSAL, head=("lm_head",)),
+    "llama": replace(CAUSAL, head=("lm_head",), is_gated=True),
 }
 
 

@@ -1,6 +1,8 @@
 """Lets a pretrained model fill the blanks in a text of the user's own."""
 
 import re
+from collections.abc import Callable
+from typing import Any
 
 from ..data.corpus.transforms import transform_documents
 from .console import warn
@@ -39,23 +41,28 @@ def fill(
         max_new_tokens (`int`, *optional*):
             The most tokens to generate. By default 20 for each blank.
     """
-    if max_new_tokens is not None and max_new_tokens < 1:
-        raise ValueError(f"--max_new_tokens must be at least 1, not {max_new_tokens}.")
     given = {"model_class": model_class, "transform": transform, "trust_remote_code": trust_remote_code}
     flags: Flags = {name: value for name, value in (given | {"objective": objective}).items() if value}
     saved = SavedModel.open(run, flags)
+    return fill_with(saved, lambda: (saved.builder.load(saved.source), saved.tokenizer()), text, max_new_tokens)
+
+
+def fill_with(saved: SavedModel, load: Callable[[], tuple[Any, Any]], text: str, max_new_tokens: int | None) -> str:
+    """Like `fill`. `load` gives the model that is `saved`, and its tokenizer."""
+    if max_new_tokens is not None and max_new_tokens < 1:
+        raise ValueError(f"--max_new_tokens must be at least 1, not {max_new_tokens}.")
     if (record := saved.record) and record.kind == "finetuning":
-        raise ValueError(f"{run} is fine-tuned, so it fills no blanks. Its README.md shows how to use it.")
-    if record and not saved.flags.get("objective"):
+        raise ValueError(f"{saved.source} is fine-tuned, so it fills no blanks. Its README.md shows how to use it.")
+    if record and not (saved.flags.get("objective") or saved.objects.get("objective")):
         own = record.plan["objective"] or record.objects["objective"]
         raise ValueError(f"The model was pretrained with the objective {own}. Name it in --objective module:Class.")
     if name := saved.lacking_transform:
         warn(f"The model was pretrained under the transform {name}. If this text needs it, pass --transform.")
 
-    model, tokenizer = saved.builder.load(saved.source).eval(), saved.tokenizer()
-    check_objective({"objective": objective}, type_of(model.config))
+    model, tokenizer = load()
+    check_objective({"objective": saved.flags.get("objective")}, type_of(model.config))
     flags = {"objective": family_of_config(model.config).objective} | saved.flags
-    own = saved.code("objective") if "objective" in code_flags(flags) else None
+    own = saved.code("objective") if "objective" in code_flags(flags) else saved.objects.get("objective")
     task, text = build_objective(flags, own, tokenizer, stored_sentinels(flags, tokenizer)).task_for(text)
     parts = re.split(f"{_BLANK}|{re.escape(tokenizer.mask_token or '<mask>')}", text)
     if change := saved.code("transform"):
@@ -65,4 +72,4 @@ def fill(
         length = len(tokenizer.encode((tokenizer.mask_token or " ").join(parts), verbose=False))
         if length > (most := most_positions(model.config)):
             raise ValueError(f"The text has {length:,} tokens, and the model takes {most:,}. Shorten it.")
-    return task.fill(model, parts, max_new_tokens)
+    return task.fill(model.eval(), parts, max_new_tokens)

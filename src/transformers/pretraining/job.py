@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from .console import tolerant_console
@@ -18,6 +18,7 @@ from .folder.names import cache_folder
 from .folder.record import RunRecord
 from .folder.run_folder import RunFolder, saves_in
 from .folder.start import Start
+from .settings.flags import Flags
 from .settings.inputs import CODE, Inputs
 
 
@@ -33,6 +34,11 @@ class Job:
     @property
     def processes(self) -> Processes:
         return self.replicas.processes
+
+    def with_plan(self, flags: Flags, **notes: Any) -> "Job":
+        """With `flags` that had to wait for a measurement, and `notes` for the record. They hold for every resume."""
+        record = replace(self.start.record, plan=self.start.record.plan | flags, **notes)
+        return replace(self, start=replace(self.start, record=record, values=self.start.values | flags))
 
     def code(self, name: str) -> Any:
         """The user's own `model_class`, `transform` or `objective`, if the run has one."""
@@ -76,4 +82,4 @@ def _how_to_continue(start: Start | None) -> str:
     checkpoints = saves_in(start.path) if has_taken_over else []
     if newest := (checkpoints[-1] if checkpoints else start.checkpoint):
         return f"Interrupted. Run the same command again to continue from {newest}."
-    return "Interrupted before the first checkpoint. Run the same command to start again; --save_steps sets when it saves."
+    return "Interrupted before the first checkpoint. Run the same command to start again."

@@ -1,19 +1,25 @@
 """[`pretrain`], the one call behind `transformers pretrain` and `run_t5_mlm.py`: parse, place, plan, train, publish."""
 
 import os
+import time
 from collections.abc import Callable
 from typing import Any
 
 from ..modeling_utils import PreTrainedModel
 from ..tokenization_utils_base import PreTrainedTokenizerBase
 from ..trainer_callback import TrainerCallback
+from .budget.auto_size import with_auto_size
+from .budget.forecast import describe_dry_run, forecast, with_steps
 from .console import say
 from .data.outages import reading_once
-from .data.prepare import prepare_text
+from .data.prepare import describe_sources, prepare_text
+from .data.progress_bars import few_bars
 from .job import open_job
 from .result import PretrainingRun, result_of, stored_result
 from .settings.inputs import Inputs
 from .settings.plan import make_plan
+from .settings.sizes import AUTO
+from .sharing import check_login, upload_finished
 from .stages import (
     evaluate,
     load_config,
@@ -64,20 +70,31 @@ def pretrain(
     """
     # Parse
     objects = {"train_dataset": train_dataset, "eval_dataset": eval_dataset, "transform": transform}
-    inputs = Inputs.gather(flags, model=model, tokenizer=tokenizer, **objects)
+    began, inputs = time.monotonic(), Inputs.gather(flags, model=model, tokenizer=tokenizer, **objects)
 
     # Place
-    with open_job(inputs) as job, reading_once():
+    with open_job(inputs) as job, reading_once(), few_bars(job):
         if job.start.stage == "finished":
-            return stored_result(job)
+            return upload_finished(job, stored_result(job))
 
         # Plan
-        settings = settings_of(job)
+        settings, corpus = settings_of(job), None
+        check_login(job)
+        if settings.model.size == AUTO:
+            job, settings, corpus = with_auto_size(job, settings)
         config = load_config(job, settings)
-        text = prepare_text(job, settings, config)
-        if settings.run.prepare_only:
-            say(f"\nThe text is prepared. The same command without --prepare_only trains in {job.start.path}")
+        text = prepare_text(job, settings, config, corpus)
+        if settings.run.prepare_only or (settings.run.dry_run and not job.start.trains):
+            say(f"\nThe text is prepared. Without --prepare_only or --dry_run, the run goes on in {job.start.path}")
             return PretrainingRun(str(job.start.path), {}, lambda: (None, text.tokenizer))
+        if settings.needs_timing:
+            ahead = forecast(job, settings, config, text)
+        if settings.lacks_steps:
+            job, settings = with_steps(job, ahead, began)
+        describe_sources(text, settings)
+        if settings.run.dry_run:
+            figures = describe_dry_run(job, settings, ahead)
+            return PretrainingRun(str(job.start.path), figures, lambda: (None, text.tokenizer))
         built = prepare_model(job, settings, config, text)
         plan = make_plan(settings, workload_of(job, settings, text, built))
 

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -30,10 +30,10 @@ from .model.token_ids import fit_generation, fit_to_tokenizer, take_vocabulary
 from .model.trial import try_out
 from .objectives.base import make_batch
 from .report.card import write_card
-from .report.examples import show_examples
 from .report.plot import plot_loss
+from .report.trackers import tracked
 from .settings.arguments import IDLE_FLAGS, ModelArguments
-from .settings.flags import declared_defaults
+from .settings.flags import SECRETS, declared_defaults
 from .settings.hardware import for_processes, for_this_machine
 from .settings.plan import Plan, Settings, make_settings
 from .settings.recipe import Workload, zero_starts
@@ -41,6 +41,9 @@ from .training.fast_step import choose_step
 from .training.trainer import PretrainingTrainer
 from .tuned_init import tune_initial_values
 from .tuned_init.t5 import has_t5_blocks
+
+
+_EXAMPLES = 4
 
 
 def settings_of(job: Job) -> Settings:
@@ -142,20 +145,30 @@ def workload_of(job: Job, settings: Settings, text: PreparedText, model: Any) ->
 
 @contextmanager
 def open_trainer(
-    job: Job, plan: Plan, text: PreparedText, model: Any, callbacks: list[TrainerCallback] | None
+    job: Job,
+    plan: Plan,
+    text: PreparedText,
+    model: Any,
+    callbacks: list[TrainerCallback] | None,
+    saves_on_signals: bool = True,
 ) -> Iterator[PretrainingTrainer]:
     """Meanwhile a signal saves the run before it stops it. Afterwards `model` is an ordinary model again."""
     if job.start.trains and not job.start.saved and plan.model.init == "tuned":
         if own := tune_initial_values(model, plan.training.seed):
             say(f"These tensors, which a plain model lacks, keep their class's values: {', '.join(own)}")
     trainer = PretrainingTrainer(job, plan, text, model, callbacks or [])
-    with left_ordinary(model), trainer.signals:
+    step = job.start.step if job.start.trains else trainer.record.step
+    secrets = [plan.values[name] for name in SECRETS if plan.values.get(name)]
+    signals = trainer.signals if saves_on_signals else nullcontext()
+    with left_ordinary(model), tracked(trainer, trainer.record, step, secrets), signals:
         if plan.run.fast_training and fits_short_head(model):
             # Also for a run that only evaluates.
             use_short_head(model)
         try:
             yield trainer
         except Preempted:
+            if trainer.signals.was_interrupted:
+                raise KeyboardInterrupt from None
             say(f"Stopped by a signal at step {trainer.state.global_step:,}. The same command continues the run.")
             raise
 
@@ -192,6 +205,7 @@ def train(trainer: PretrainingTrainer) -> dict[str, float]:
         trainer.state.save_to_json(str(folder.staging / STATE_NAME))
         folder.publish(record, "trained", is_whole=True)
         trainer.keep_only_the_best()
+    trainer.signals.has_work_to_lose = False
     return metrics
 
 
@@ -219,9 +233,7 @@ def evaluate(trainer: PretrainingTrainer) -> dict[str, float]:
         trainer.log_metrics(split, metrics)
         if folder.is_locked:
             folder.stage_results(split, metrics)
-    # A sharded model cannot generate on one rank alone.
-    if args.process_index == 0 and not (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled):
-        show_examples(trainer.given_model, trainer.plan, text, results.get("eval", {}))
+    trainer.show_examples(results.get("eval", {}), _EXAMPLES)
     return {name: value for metrics in results.values() for name, value in metrics.items()}
 
 
@@ -231,7 +243,8 @@ def publish(trainer: PretrainingTrainer, metrics: dict[str, float]) -> None:
     if folder.is_locked:
         folder.stage_results("all", metrics)
     if folder.is_locked and record.trains:
-        plot_loss(trainer.state, folder.staging / PLOT_NAME, list(text.rows.validation_rows))
+        plot_loss(trainer.state.log_history).savefig(folder.staging / PLOT_NAME)
+        trainer.notebook_plot.clear()
         write_card(folder.staging / CARD_NAME, trainer.plan, record, trainer.given_model, trainer.code, text, metrics)
         folder.publish(record, "trained")
     elif folder.is_locked:

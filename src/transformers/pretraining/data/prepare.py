@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ...configuration_utils import PreTrainedConfig
-from ...data.corpus.mixing import describe_shares
+from ...data.corpus.mixing import describe_shares, estimate_tokens
 from ...data.corpus.packing import PackedCorpus
 from ...data.corpus.sources import is_stream
 from ...data.corpus.tokenizing import DocumentEncoder
@@ -44,7 +44,7 @@ _SHARED_AMONG_NODES = ("tokenizer-", "validation-", "trained-")
 class PreparedText:
     """
     The corpus of this `name`, as `rows`. A split that is not needed is `None`. See `TrainedText` for `trained_lists`,
-    and `RunRecord` for `lost_text`.
+    and `RunRecord` for `lost_text`. A stream that is to be timed has an estimate of its `streamed_tokens`, if it is local.
     """
 
     name: str
@@ -53,12 +53,13 @@ class PreparedText:
     rows: PackedCorpus
     trained_lists: list[str]
     lost_text: dict[str, list[float]]
+    streamed_tokens: float = 0
 
 
-def prepare_text(job: Job, settings: Settings, config: PreTrainedConfig) -> PreparedText:
+def prepare_text(job: Job, settings: Settings, config: PreTrainedConfig, run: RunCorpus | None = None) -> PreparedText:
     """Checks all that can be checked quickly, and only then turns to the corpus."""
     tokenizer = given_tokenizer(job, settings)
-    run = RunCorpus(job, settings, tokenizer)
+    run = run or RunCorpus(job, settings, tokenizer)
     if tokenizer is None and (stand_in := stand_in_tokenizer(settings)):
         _objective(run, stand_in, config)
 
@@ -107,7 +108,9 @@ def _prepare(run: RunCorpus, tokenizer: PreTrainedTokenizerBase | None, config: 
     is_kept = settings.training.do_train and is_stream(run.splits.validation)
     validation = _kept_validation(packer, tokenizer) if is_kept else packer.validation()
     rows = packer.result(train, validation, packer.test() if settings.training.do_predict else None)
-    return PreparedText(run.splits.name, tokenizer, objective, rows, run.trained.names, lost)
+    streamed = [each for each in run.splits.sources("train") if each.blocks and is_stream(each.texts)]
+    tokens = sum(estimate_tokens(each, packer.count_tokens) for each in streamed if settings.needs_timing)
+    return PreparedText(run.splits.name, tokenizer, objective, rows, run.trained.names, lost, tokens)
 
 
 def _kept_validation(packer: TransformingPacker, tokenizer: PreTrainedTokenizerBase) -> list[np.ndarray]:
@@ -137,7 +140,11 @@ def _describe(text: PreparedText, settings: Settings, processes: int) -> None:
     if isinstance(rows.train, LaneRows):
         _describe_lanes(settings, processes)
     say(f"The objective is {objective.name}. {objective.summary(settings.objective.max_seq_length)}")
-    if rows.shares and not settings.run.prepare_only:
+
+
+def describe_sources(text: PreparedText, settings: Settings) -> None:
+    """It needs the number of steps."""
+    if (rows := text.rows).shares:
         table, warnings = describe_shares(rows.shares, settings.rows_to_train(rows.train) * rows.length)
         say(table)
         for warning in warnings:

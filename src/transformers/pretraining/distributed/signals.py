@@ -1,4 +1,4 @@
-"""The end of a job: the signals with which a scheduler announces it, and the workers that must not outlast it."""
+"""The end of a job: the signals with which a scheduler or a person announces it, and the workers that must not outlast it."""
 
 import multiprocessing
 import os
@@ -10,7 +10,8 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 
-_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+_ENDINGS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+_SIGNALS = [*_ENDINGS, signal.SIGINT]
 
 
 class Preempted(SystemExit):
@@ -21,14 +22,28 @@ class Preempted(SystemExit):
 
 
 class Signals(ExitStack):
-    """As a context, notes a signal in `has_come` and lets the process go on. Python allows that in the main thread only."""
+    """
+    As a context, notes a signal in `has_come` and lets the process go on. Python allows that in the main thread only.
 
-    has_come = False
+    While the run `has_work_to_lose`, the first Ctrl-C is such a signal too, and then it `was_interrupted`.
+    """
+
+    has_come = has_work_to_lose = was_interrupted = False
 
     def __enter__(self) -> "Signals":
-        for number in _SIGNALS if threading.current_thread() is threading.main_thread() else ():
-            self.callback(signal.signal, number, signal.signal(number, self._note) or signal.SIG_DFL)
+        handlers = dict.fromkeys(_ENDINGS, self._note)
+        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            handlers[signal.SIGINT] = self._interrupt
+        for number, handler in handlers.items() if threading.current_thread() is threading.main_thread() else ():
+            self.callback(signal.signal, number, signal.signal(number, handler) or signal.SIG_DFL)
         return self
+
+    def _interrupt(self, *_: Any) -> None:
+        if self.was_interrupted or not self.has_work_to_lose:
+            raise KeyboardInterrupt
+        self.has_come = self.was_interrupted = True
+        # `print` may be what was interrupted.
+        os.write(2, b"\nSaving after this step. Press Ctrl-C again to leave at once.\n")
 
     def _note(self, *_: Any) -> None:
         self.has_come = True
@@ -76,8 +91,8 @@ def children_ending_with_parent() -> Iterator[None]:
 
 def outlive_signals(worker: int = 0, then: Callable[[int], None] | None = None) -> None:
     """
-    For a data loader's worker. Schedulers signal all processes of a job, and a dead worker would end its parent before
-    the save. The parent itself can still stop it.
+    For a data loader's worker. Schedulers and Ctrl-C signal all processes of a job, and a dead worker would end its
+    parent before the save. The parent itself can still stop it.
     """
 
     def await_parent(parent: int) -> None:

@@ -1,22 +1,33 @@
 """What a resume makes of flags that are given anew: it uses each and says so, or refuses it with the reason."""
 
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from ..console import say, warn
 from ..settings.arguments import check_ranges
 from ..settings.defaults import with_defaults
-from ..settings.flags import LIVE_OVERRIDES, Flags, declared_defaults, hardware_flags, parse_overrides, spell, without
+from ..settings.flags import (
+    LIVE_OVERRIDES,
+    UPLOAD_FLAGS,
+    Flags,
+    declared_defaults,
+    parse_overrides,
+    passing_flags,
+    spell,
+    without,
+)
 from ..settings.inputs import MODEL_OBJECTS, RIVALS, Inputs
+from ..settings.schedule import is_steady
 from ..settings.user_code import code_flags, has_consent
 from .input_digests import InputDigests
 from .record import RunRecord
-from .start import PATH_FLAGS, EarlierRun, Start, first_origin, found_again, local_paths
+from .start import PATH_FLAGS, TRAINING_TEXT, EarlierRun, Start, first_origin, found_again, local_paths
 
 
 _READING = ("streaming", "document", "file_format", "cache_dir")
-_LENGTH_FLAGS = ("max_steps", "num_train_epochs")
+_LENGTH_FLAGS = ("max_steps", "num_train_epochs", "max_minutes")
 # One of these that is given anew puts an end to the others.
 _ALTERNATIVES = (
     _LENGTH_FLAGS,
@@ -28,7 +39,7 @@ _ALTERNATIVES = (
 )
 _FIXED = {
     **dict.fromkeys(
-        ("model_name_or_path", "config_name", "model_type", "init"), "the model comes from the checkpoint"
+        ("model_name_or_path", "config_name", "model_type", "size", "init"), "the model comes from the checkpoint"
     ),
     **dict.fromkeys(
         ("tokenizer_name", "lossless_tokenizer", "special_tokens", "extend_tokenizer", "replace_tokenizer"),
@@ -62,10 +73,8 @@ _AFTER_TRAINING = (
     "do_eval",
     "do_predict",
     "eval_",
-    "hub_",
     "max_eval_",
     "per_device_eval_",
-    "push_to_hub",
     "report_to",
 )
 
@@ -121,8 +130,8 @@ class Amendment:
         # A model or a tokenizer only has to fit the checkpoint, so the flags that described it stay.
         ended |= {flag for name in inputs.objects.keys() - {*MODEL_OBJECTS, "tokenizer"} for flag in RIVALS[name]}
         if "resume_from_checkpoint" not in inputs.flags:
-            # The command is the run's own, so what it leaves out is not wanted on this hardware.
-            ended |= hardware_flags(earlier.flags)
+            # The command is the run's own, so what it leaves out is not wanted this time.
+            ended |= passing_flags(earlier.flags)
         self.flags = without(earlier.flags, ended) | given
         self.objects = {
             name: text for name, text in earlier.objects.items() if not given.keys() & RIVALS.get(name, ())
@@ -136,13 +145,15 @@ class Amendment:
         begun = {"objective": earlier.plan["objective"]} if earlier.plan["objective"] else {}
         # The recipe follows the initial values, whose default may have been another.
         begun["init"] = earlier.plan["init"]
+        begun |= {name: earlier.plan.get(name) for name in ("size", "auto_size", "earlier_optimizer")}
         before = with_defaults(begun | earlier.flags, earlier.objects, earlier.model_type)
         after = with_defaults(begun | self.flags, began_with, earlier.model_type)
         kept = {name: value for name, value in earlier.plan.items() if before.get(name) == after.get(name)}
-        self.plan = after | without(kept, given) | {"do_train": given.get("do_train", True)}
-        self.changes = dict(
-            sorted(_differences(earlier.plan, self.plan).items(), key=lambda item: item[0] not in given)
-        )
+        # Another time gives another number of steps.
+        timed = {"max_steps"} if before.get("max_minutes") != after.get("max_minutes") else set()
+        self.plan = after | without(kept, given.keys() | timed) | {"do_train": given.get("do_train", True)}
+        changes = without(_differences(earlier.plan, self.plan), timed - given.keys())
+        self.changes = dict(sorted(changes.items(), key=lambda item: item[0] not in given))
 
     def _is_news(self, name: str, value: Any) -> bool:
         """Another spelling of a recorded path is not, nor is a model or a tokenizer that is the run's own."""
@@ -156,6 +167,20 @@ class Amendment:
         """Whether it asks for another number of steps."""
         return bool(self.changes.keys() & _LENGTH_FLAGS)
 
+    @property
+    def extends(self) -> bool:
+        """Whether it asks more of a run with a steady rate than that run's decay was planned for."""
+        earlier, plan = self.earlier, self.plan
+        if not (earlier.decay and is_steady(plan)):
+            return False
+        if self.lengthens and plan.get("max_steps", 0) > 0:
+            return plan["max_steps"] > earlier.decay[1]
+        if self.lengthens:
+            old, new = self.changes.get("num_train_epochs", (0, 1))
+            return old < new or self.changes.keys() & _LENGTH_FLAGS != {"num_train_epochs"}
+        swapped = self._swapped_after_training if earlier.stage != "training" else []
+        return bool({*self.changes, *swapped} & {*TRAINING_TEXT})
+
     def _values(self) -> Flags:
         found = {name: self._found[name] for name in self._found.keys() & self.plan.keys() - self._given.keys()}
         return without(self.inputs.flags, self.inputs.run_flags) | self.plan | found
@@ -167,19 +192,26 @@ class Amendment:
         objects -= {"tokenizer"} - self.earlier.objects.keys()
         return sorted(objects.union(contents.changed_since(self.earlier)) - self.changes.keys())
 
+    @cached_property
+    def _swapped_after_training(self) -> list[str]:
+        # A finished run that is only named needs none of its files, and its recorded code must not be imported.
+        flags = {name: self.plan[name] for name in self.plan.keys() & _READING} | self.inputs.flags
+        if self.earlier.stage != "finished":
+            flags = without(self._values(), code_flags(self.plan))
+        return self._swapped(InputDigests(self.inputs, flags | code_flags(self.inputs.flags), self.home))
+
     def refuse_on_trained_run(self) -> None:
         """Raises if it changes anything that would have mattered only to steps that are all taken."""
         is_finished = self.earlier.stage == "finished"
-        # A finished run that is only named needs none of its files, and its recorded code must not be imported.
-        reading = {name: self.plan[name] for name in self.plan.keys() & _READING}
-        flags = reading | self.inputs.flags if is_finished else without(self._values(), code_flags(self.plan))
-        if swapped := self._swapped(InputDigests(self.inputs, flags | code_flags(self.inputs.flags), self.home)):
+        if swapped := self._swapped_after_training:
             raise ValueError(
                 f"The {swapped[0]} has changed, but the run in {self.home} has done all its steps with the earlier "
                 "one. Raise --max_steps too, or leave out --resume_from_checkpoint and start a new run."
             )
         for name, (old, new) in self.changes.items():
-            is_idle = name in hardware_flags(self.earlier.plan | self.plan)
+            if name.startswith(UPLOAD_FLAGS) and self.inputs.flags.get("push_to_hub"):
+                continue
+            is_idle = name in passing_flags(self.earlier.plan | self.plan)
             if not is_idle and not name.startswith(HOW_FLAGS if is_finished else (*HOW_FLAGS, *_AFTER_TRAINING)):
                 raise ValueError(
                     f"{_told(name, old, new)}, but the run in {self.home} has done all its steps. Raise --max_steps "

@@ -5,7 +5,7 @@ from itertools import count
 from pathlib import Path
 
 from ..settings.defaults import DEFAULT_OUTPUT_DIR
-from .names import RECORD_NAME, RESULT_NAMES, TRIAL_PREFIX, WORK_NAME, checkpoints_in, is_output_file
+from .names import PLOT_NAME, RECORD_NAME, RESULT_NAMES, TRIAL_PREFIX, WORK_NAME, checkpoints_in, is_output_file
 from .record import RunRecord
 from .run_folder import RunFolder, saves_in
 
@@ -34,7 +34,8 @@ def _obstacle(folder: Path, record: RunRecord | None, trains: bool) -> str | Non
     if folder.is_file():
         return "is a file"
     names = sorted(path.name for path in folder.glob("*") if is_output_file(path.name))
-    # A run that was cut off before its first checkpoint has nothing to lose.
+    # A run that was cut off before its first checkpoint has nothing to lose, though it may have drawn its plot.
+    names = [] if record and record.stage == "training" and names == [PLOT_NAME] == [*record.files] else names
     begun = [name for name, files in record.checkpoints.items() if files is None] if record else []
     saves = [path for path in checkpoints_in(folder) if path.name not in begun]
     saves += [*saves_in(folder), *folder.glob(f"{WORK_NAME}/{TRIAL_PREFIX}*/*")]

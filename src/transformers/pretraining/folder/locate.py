@@ -6,13 +6,14 @@ from pathlib import Path
 from ...trainer_resume.checkpoints import check_checkpoint, find_whole_checkpoint
 from ..console import say, warn
 from ..settings.defaults import with_defaults
-from ..settings.flags import Flags, hardware_flags, without
+from ..settings.flags import Flags, passing_flags, without
 from ..settings.inputs import Inputs
 from .amend import Amendment
 from .free_folders import HOLDS_A_RUN, IN_USE, alternatives, claim, existing_alternatives
 from .input_digests import InputDigests
 from .names import (
     STATE_NAME,
+    checkpoint_name,
     checkpoint_step,
     checkpoints_in,
     relative_path,
@@ -47,8 +48,12 @@ def _absolute(path: str) -> Path:
     return Path(path).expanduser().resolve()
 
 
+def _before_decay(folder: Path, record: RunRecord) -> Path:
+    return folder / checkpoint_name(record.decay[0])
+
+
 def _are_alike(before: Flags, now: Flags) -> bool:
-    return without(before, hardware_flags(before)) == without(now, hardware_flags(now))
+    return without(before, passing_flags(before)) == without(now, passing_flags(now))
 
 
 class Locator:
@@ -180,6 +185,8 @@ class Locator:
         amendment = Amendment(record, path, self.inputs)
         if goes_back or amendment.lengthens or (record.was_stopped and self.resumed):
             return None
+        if self.resumed and not named and amendment.extends and _before_decay(path, record).is_dir():
+            return None
         amendment.refuse_on_trained_run()
         if damage := find_damaged_result(path, record):
             if named is not None:
@@ -199,6 +206,14 @@ class Locator:
         newest = find_whole_checkpoint(point.home)
         if newest is None and (not may_be_none or (self.resumed and saves_in(point.home))):
             raise _nothing_to_resume(point.home)
+        record = point.record()
+        is_decaying = self.resumed and record and record.decay and saved_step(newest) > record.decay[0]
+        if record and is_decaying and Amendment(record, point.home, self.inputs).extends:
+            if (steady := _before_decay(point.home, record)).is_dir():
+                check_checkpoint(str(steady))
+                say(f"The run goes back to step {record.decay[0]:,}, the last before its learning rate decayed.")
+                return str(steady)
+            warn(f"The run has no {steady.name}, from before its decay, so its learning rate jumps back up.")
         return newest
 
     def _resume(self, point: _ResumePoint, checkpoint: str | None, path: Path) -> Start:
@@ -226,7 +241,9 @@ class Locator:
         if replaces and trains:
             self._spare_inputs(path)
         start = self._resume(point, checkpoint, path) if point else start_anew(self.inputs, path)
-        record = replace(start.record, asked_for=self.wanted.name, overwrote=self.overwrites, checkpoints={})
+        record = replace(
+            start.record, asked_for=self.wanted.name, overwrote=self.overwrites, checkpoints={}, tracked_as={}
+        )
         if checkpoint:
             record.branched_from = relative_path(checkpoint, path)
             say(f"Continuing from {checkpoint}, in {path}.")

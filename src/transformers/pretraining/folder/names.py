@@ -28,6 +28,10 @@ _MODEL_FILE = re.compile(
 )
 
 
+def checkpoint_name(step: int) -> str:
+    return f"checkpoint-{step}"
+
+
 def checkpoint_step(name: str) -> int | None:
     match = _CHECKPOINT.fullmatch(name)
     return int(match[1]) if match else None

@@ -37,6 +37,9 @@ class RunRecord:
         paths (`dict`): The flags that name local files, relative to the record's folder.
         history (`list`): Each step at which the flags changed, with the flags from then on.
         step (`int`): The step at which training ended.
+        decay (`list`): Under `warmup_stable_decay`, the last step before the decay, and the run's last.
+        timed_steps (`list`): Each step at which `--max_minutes` was turned into a number of steps, with that number.
+        tracked_as (`dict`): What TensorBoard, wandb or trackio knows the run by.
         was_stopped (`bool`): Whether a callback ended the training with steps still to come.
         totals (`dict`): In a checkpoint, the number of `tokens` trained so far.
         files (`dict`): The checksum of each file that the run put into its folder, or `None` if it is not known.
@@ -68,6 +71,9 @@ class RunRecord:
     checkpoints: dict[str, list[str] | None] = field(default_factory=dict)
     lost_text: dict[str, list[float]] = field(default_factory=dict)
     kind: Literal["pretraining", "finetuning"] = "pretraining"
+    decay: list[int] = field(default_factory=list)
+    timed_steps: list[tuple[int, int]] = field(default_factory=list)
+    tracked_as: dict[str, str] = field(default_factory=dict)
 
     @property
     def trains(self) -> bool:
@@ -113,6 +119,12 @@ class RunRecord:
     def _check_names(self) -> None:
         """The run moves and deletes what its record names, so no name may lead out of its folder."""
         pending = [name for names in self.pending.values() for name in names]
-        for name in [*self.files, *self.checkpoints, *self.trained_text, *pending]:
+        for name in [
+            *self.files,
+            *self.checkpoints,
+            *self.trained_text,
+            *pending,
+            self.tracked_as.get("tensorboard", "none"),
+        ]:
             if Path(name).name != name or name in ("", ".."):
                 raise ValueError(f"{name!r} is not a name in its folder")

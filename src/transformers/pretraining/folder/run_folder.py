@@ -167,7 +167,8 @@ class RunFolder:
         for name in _DESCRIPTIONS:
             if (self.staging / name).exists() and (self.path / name).exists() and not self._is_own(name, record):
                 (self.staging / name).rename(self.staging / f"run_{name}")
-                warn(f"{self.path / name} was not written by this run, so it stays. The run's is run_{name}.")
+                if f"run_{name}" not in record.files:
+                    warn(f"{self.path / name} was not written by this run, so it stays. The run's is run_{name}.")
         # Whoever finds the weights finds the rest.
         names = sorted(os.listdir(self.staging), key=lambda name: (".safetensors" in name, name))
         if is_whole:

@@ -14,9 +14,10 @@ from ..console import say, warn
 from ..families import ENCODER_DECODER, family_of, library_type, saved_type, type_of
 from ..objectives.catalog import OBJECTIVES, kind_of, noise_defaults
 from ..settings.arguments import ModelArguments, check_ranges
-from ..settings.defaults import DEFAULT_OUTPUT_DIR, with_defaults
+from ..settings.defaults import DEFAULT_OUTPUT_DIR, is_continued, with_defaults
 from ..settings.flags import Flags, declared_defaults, part_of, spell, without
 from ..settings.inputs import Inputs
+from ..settings.recipe import handed_down
 from .input_digests import InputDigests
 from .migrations import kept_for_a_score, unrecorded_flags
 from .names import STATE_NAME, relative_path
@@ -184,7 +185,11 @@ def start_anew(inputs: Inputs, folder: Path, checkpoint: str | None = None) -> S
     origin = first_origin(flags, inputs)
     inherited = _inherited(flags, inputs, origin) if origin else {}
     model_type = model_type_of(inputs, checkpoint)
-    plan = with_defaults(inherited | flags | ({"do_train": True} if checkpoint else {}), inputs.objects, model_type)
+    begun: Flags = {"do_train": True} if checkpoint else {}
+    if origin and not checkpoint:
+        earlier = origin.record
+        begun["earlier_optimizer"] = handed_down(earlier.plan, is_continued(earlier.plan, earlier.objects), flags)
+    plan = with_defaults(inherited | flags | begun, inputs.objects, model_type)
     plan |= kept_for_a_score(origin.record.plan) if origin and not plan["do_train"] else without(kept, flags)
     check_ranges(plan)
     family = family_of(model_type)

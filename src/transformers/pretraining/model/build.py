@@ -34,7 +34,8 @@ from ..families import (
 from ..folder.record import RunRecord
 from ..settings.arguments import ModelArguments
 from ..settings.flags import LIVE_OVERRIDES, parse_overrides
-from .config import all_configs, override
+from ..settings.sizes import SIZES
+from .config import all_configs, override, sized
 from .short_head import drop_short_head
 from .token_ids import configure_for
 
@@ -132,6 +133,9 @@ class ModelBuilder:
             config = self._load_config(source)
             if args.config_name and args.model_name_or_path and not self.own_class:
                 self._refuse_unknown_class(args.model_name_or_path, follows_auto_map=hasattr(config, "auto_map"))
+        elif args.size:
+            family = family_of(model_type)
+            config = sized(config_class(**family.defaults), SIZES[args.size], family.is_gated)
         elif args.model_type:
             _require_trainable(args.model_type, None, f"--model_type {args.model_type}")
             config = config_class(**family_of(args.model_type).defaults)
@@ -157,7 +161,7 @@ class ModelBuilder:
         pretraining = family_of_config(config).architecture.auto_class
         return self.own_class or (AutoModelForSequenceClassification if self.classifies else pretraining)
 
-    def _from_config(self, config: PreTrainedConfig) -> Any:
+    def from_config(self, config: PreTrainedConfig) -> Any:
         if self.own_class:
             return self.own_class._from_config(config, dtype=torch.float32)
         return self._loader(config).from_config(config, dtype=torch.float32, **self._trust)
@@ -167,7 +171,7 @@ class ModelBuilder:
         if source := self.args.model_name_or_path:
             return self.pretrained(config, source)[0]
         configure_for(config, tokenizer)
-        model = self._from_config(config)
+        model = self.from_config(config)
         if initialize := family_of_config(config).initialize:
             initialize(model)
         return _with_decoder_cache(model)
@@ -194,13 +198,13 @@ class ModelBuilder:
             part.pad_token_id = 0
         try:
             with torch.device("meta"):
-                return self._from_config(config)
+                return self.from_config(config)
         except (AssertionError, AttributeError, ImportError, RuntimeError, ValueError) as error:
             raise ValueError(f"No {config.model_type} model can be built from this config: {error}") from error
 
     def rebuild(self, config: PreTrainedConfig, folder: str) -> Any:
         """The model that is saved in `folder`, without its weights yet."""
-        model = _with_decoder_cache(self._from_config(config))
+        model = _with_decoder_cache(self.from_config(config))
         if Path(folder, GENERATION_CONFIG_NAME).is_file():
             model.generation_config = GenerationConfig.from_pretrained(folder)
         return model

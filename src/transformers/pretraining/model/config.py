@@ -7,6 +7,8 @@ from huggingface_hub.errors import StrictDataclassError
 
 from ...configuration_utils import PreTrainedConfig
 from ..settings.arguments import MILLION, require_within
+from ..settings.flags import LIVE_OVERRIDES
+from ..settings.sizes import Size, config_sizes
 
 
 # Config values that are worked out from another, and so must follow it when it is overridden.
@@ -90,6 +92,13 @@ def override(config: PreTrainedConfig, overrides: dict[str, str]) -> PreTrainedC
         return config.from_dict(values | derived | beyond)
     except StrictDataclassError as error:
         raise ValueError(f"--config_overrides makes a config that is not valid. {error}") from None
+
+
+def sized(config: PreTrainedConfig, size: Size, is_gated: bool) -> PreTrainedConfig:
+    """`config` in that `size`, and without dropout, which only slows a model that sees most of its text once."""
+    values = config_sizes(size, getattr(config, "is_gated_act", is_gated)) | dict.fromkeys(LIVE_OVERRIDES, 0.0)
+    known = [name for name in values if any(hasattr(part, name) for part in all_configs(config))]
+    return override(config, {name: str(values[name]) for name in known})
 
 
 def check_config(config: PreTrainedConfig) -> None:

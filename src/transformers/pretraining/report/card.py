@@ -44,7 +44,10 @@ A {{ code(class_name) }} with {{ parameters }} parameters and a vocabulary of {{
 
 ## Use
 
-{% for input, output in uses.items() %}- {{ code(input) }}: {{ output }}
+{% if transform %}**Pass any text through {{ code(transform) }} first.** The model has seen only what that function \
+returns, and it is not in this folder.
+
+{% endif %}{% for input, output in uses.items() %}- {{ code(input) }}: {{ output }}
 {% endfor %}
 For any other task, fine-tune it first, and keep its tokenizer.
 
@@ -82,8 +85,15 @@ def invocation(flags: Flags, objects: dict[str, str], command: str = "pretrain")
 
 
 def _how_to_repeat(record: RunRecord) -> str:
-    steps = []
+    steps, plan = [], record.plan
     for index, (step, flags) in enumerate(record.history):
+        # What followed from the machine's speed would come out otherwise.
+        if "max_minutes" in flags:
+            timed = [count for start, count in record.timed_steps if start <= step]
+            flags = without(flags, ["max_minutes"]) | {"max_steps": timed[-1]}
+        if size := plan.get("auto_size"):
+            flags = flags | {"size": size} | ({"objective": plan["objective"]} if plan["objective"] else {})
+            flags |= {} if "model_class" in flags | record.objects else {"model_type": record.model_type}
         place = {"output_dir": "repeated"}
         place |= {"resume_from_checkpoint": f"repeated/checkpoint-{step}"} if index else {}
         steps.append(invocation(without(flags, _PERSONAL) | place, record.objects))
@@ -115,9 +125,13 @@ def _tokenizer_facts(plan: Plan, record: RunRecord) -> list[str]:
     ]
 
 
+def _transform(record: RunRecord) -> str | None:
+    return record.flags.get("transform") or record.objects.get("transform")
+
+
 def _facts(plan: Plan, record: RunRecord, text: PreparedText) -> list[str]:
     args, noise = plan.training, plan.objective
-    transform = record.flags.get("transform") or record.objects.get("transform")
+    transform = _transform(record)
     precision = "bf16" if args.bf16 else "fp16" if args.fp16 else "fp32"
     untuned = ", ".join(map(code, record.plan.get("untuned", ())))
     noise_flags = {name: getattr(noise, name) for name in noise_defaults(noise.objective)}
@@ -166,6 +180,7 @@ def write_card(
         vocabulary=f"{vocabulary_size(model.config):,}",
         origin=record.flags.get("model_name_or_path") or record.objects.get("pretrained_model"),
         objective=objective.name if tag else code(objective.name),
+        transform=_transform(record),
         uses=objective.uses(),
         loading=block("python", loading_code(model, carried, plan.family.architecture.auto_class.__name__)),
         facts=_facts(plan, record, text),

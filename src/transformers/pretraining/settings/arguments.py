@@ -19,6 +19,9 @@ class ModelArguments:
     model_type: str | None = flag(
         None, "Without a config, use this type's default one, such as t5's, bert's or gpt2's."
     )
+    size: str | None = flag(
+        None, "tiny, mini, small, base or large, in any family. `auto` picks one for the corpus and --max_minutes."
+    )
     config_overrides: str | None = flag(None, "Changes to the config, such as `d_model=256,dropout_rate=0.0`.")
     model_class: str | None = flag(None, "Build a model class of your own, named as `module:Class`.")
     trust_remote_code: bool = flag(False, "Run the code that the model's or the tokenizer's folder names.")
@@ -76,6 +79,10 @@ class RunArguments:
     recipe: Literal["small"] | None = flag(
         None, "`small` is a tiny T5 under BART's noise, which does best on tasks after minutes on a CPU."
     )
+    max_minutes: float | None = flag(
+        None, "Take as many steps as fit into this time. With no model named, it chooses one too."
+    )
+    dry_run: bool = flag(False, "Time a few steps, print the run's size, memory and duration, and stop there.")
     transform: str | None = flag(None, "Pass all text through a function of your own, named as `module:function`.")
     adafactor: bool = flag(False, "Use the Flax script's optimizer: scaled Adafactor.")
     z_loss: float = flag(0.0, "The weight of T5's z-loss. T5 itself used 1e-4.")
@@ -134,6 +141,7 @@ _RANGES: dict[str, tuple[float, float]] = {
     **dict.fromkeys(("extend_tokenizer", "replace_tokenizer"), (1, MILLION)),
     "max_steps": (1, 10**9),
     "num_train_epochs": (1e-9, 10**6),
+    "max_minutes": (1e-3, 10**6),
     "per_device_train_batch_size": (1, MILLION),
     "per_device_eval_batch_size": (1, MILLION),
     **dict.fromkeys(("gradient_accumulation_steps", "total_batch_size", "stream_lanes"), (1, MILLION)),

@@ -2,22 +2,26 @@
 
 from collections.abc import Collection
 
-from ..families import family_of
+from ..families import FAMILIES, family_of
 from ..objectives.catalog import check_objective
 from .defaults import flag_of_trainers_loader, is_continued
 from .flags import Flags
 from .recipe import takes_tuned_recipe
+from .sizes import AUTO, SIZES, size_name
 
 
-def check_combinations(values: Flags, objects: Collection[str], model_type: str) -> None:
-    """`values` has the defaults of the flags and of the machine."""
+def check_combinations(given: Flags, values: Flags, objects: Collection[str], model_type: str) -> None:
+    """`values` has the flags that are `given`, their defaults and the machine's."""
     flag, has_weights = values.get, is_continued(values, objects)
     _check_batches(values)
     check_objective(values, model_type)
     if not (flag("do_train") or flag("do_eval") or flag("do_predict")):
         raise ValueError("With --do_train and --do_eval both false there is nothing to do. Drop one of them.")
-    if flag("do_train") and flag("streaming") and flag("max_steps", 0) <= 0:
-        raise ValueError("A stream has no length, so --streaming needs --max_steps.")
+    if flag("do_train") and flag("streaming") and flag("max_steps", 0) <= 0 and not flag("max_minutes"):
+        raise ValueError("A stream has no length, so --streaming needs --max_steps or --max_minutes.")
+    _check_budget(given, values)
+    if flag("size"):
+        _check_size(values, model_type, has_weights)
     if flag("z_loss") and (flag("label_smoothing_factor") or not flag("fast_training")):
         raise ValueError("--z_loss is part of the fast step. Pass --fast_training, and no --label_smoothing_factor.")
     _check_tokenizer(values, has_weights, bool(flag("tokenizer_name")) or "tokenizer" in objects)
@@ -28,6 +32,31 @@ def check_combinations(values: Flags, objects: Collection[str], model_type: str)
             "DeepSpeed may build its own optimizer, without the embeddings' own rate. Drop --embedding_rate, and pass "
             "--init stock."
         )
+
+
+def _check_budget(given: Flags, values: Flags) -> None:
+    if "max_minutes" in given and (other := given.keys() & {"max_steps", "num_train_epochs"}):
+        raise ValueError(f"--max_minutes sets the number of steps. Drop it, or --{min(other)}.")
+    if values.get("dry_run") and values.get("prepare_only"):
+        raise ValueError("--dry_run prepares the text too. Drop it, or --prepare_only.")
+    for name in filter(values.get, ("max_minutes", "dry_run")):
+        if not values["do_train"]:
+            raise ValueError(f"--{name} is for training. Drop it, or add --do_train.")
+        if values.get("deepspeed"):
+            raise ValueError(f"--{name} cannot time the steps of DeepSpeed. Drop it, and pass --max_steps.")
+
+
+def _check_size(values: Flags, model_type: str, has_weights: bool) -> None:
+    if values["size"] not in (*SIZES, AUTO):
+        raise ValueError(f"--size must be {', '.join(SIZES)} or {AUTO}, not {values['size']!r}.")
+    if has_weights or values.get("config_name"):
+        raise ValueError("--size makes a config, and this model has one. Drop it, or name only a --model_type.")
+    if (model_type := values.get("model_type", model_type)) not in FAMILIES:
+        raise ValueError(f"--size is for {', '.join(FAMILIES)}. For {model_type}, use --config_overrides.")
+    if size_name(values) == AUTO and not values.get("max_minutes"):
+        raise ValueError("--size auto picks a size for a time. Add --max_minutes, or name a size.")
+    if size_name(values) == AUTO and values.get("prepare_only"):
+        raise ValueError("--prepare_only does not know the machine that will train, so it needs a --size by name.")
 
 
 def _check_tokenizer(values: Flags, has_weights: bool, is_named: bool) -> None:

@@ -4,10 +4,11 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from ...utils import is_torch_xla_available
-from ..families import ENCODER_DECODER, family_of
+from ..families import ENCODER_DECODER, Family, family_of
 from ..objectives.catalog import noise_defaults
 from .flags import Flags
 from .recipe import recipe
+from .sizes import AUTO, SIZES, size_name
 
 
 DEFAULT_OUTPUT_DIR = "t5-mlm"
@@ -16,12 +17,10 @@ _DEFAULTS = {"do_eval": True, "logging_nan_inf_filter": False, "save_checksums":
 _TINY_LENGTH = 64
 # Trainer's batch, and the tokens that it has at the usual length.
 _ROWS, _BATCH_TOKENS = 8, 4096
-_DEMONSTRATION = {
-    "max_steps": 1000,
-    "per_device_train_batch_size": 16,
-    "per_device_eval_batch_size": 64,
-    "logging_steps": 100,
-}
+_DEMONSTRATION = {"per_device_train_batch_size": 16, "per_device_eval_batch_size": 64}
+_DEMONSTRATION_STEPS = 1000
+# Without any of these, the model is ours to choose.
+_NAMING_A_MODEL = {"config_name", "model_type", "config_overrides", "size", "model", "model_class"}
 
 
 def is_continued(flags: Mapping[str, Any], objects: Collection[str]) -> bool:
@@ -53,6 +52,13 @@ def _batches_of_long_rows(flags: Mapping[str, Any], length: int) -> Flags:
     return {"per_device_eval_batch_size": rows, "per_device_train_batch_size": rows, **batches}
 
 
+def _rows_of_size(flags: Mapping[str, Any], family: Family) -> Flags:
+    if (size := SIZES.get(size_name(flags) or "")) is None or family.length != Family.length:
+        return {}
+    batches = dict.fromkeys(("per_device_train_batch_size", "per_device_eval_batch_size"), size.rows)
+    return {"max_seq_length": size.length} | (batches if flags.get("max_seq_length", 0) <= size.length else {})
+
+
 def with_defaults(given: Flags, objects: Collection[str] = (), model_type: str = "t5") -> Flags:
     """
     The flags `given`, and all that follows from them on any hardware. A flag always wins.
@@ -74,13 +80,19 @@ def with_defaults(given: Flags, objects: Collection[str] = (), model_type: str =
     present = {name for name, value in flags.items() if value} | set(objects)
     has_weights = is_continued(flags, objects)
     family = family_of(model_type)
-    objective = None if "objective" in objects else flags.get("objective", family.objective)
+    if flags.get("max_minutes") and not has_weights and not present & _NAMING_A_MODEL:
+        flags = {"size": AUTO, **flags}
+    # After minutes on a CPU, that is the T5 which does best on tasks.
+    is_chosen = flags.get("size") == AUTO and not present & {"model_type", "model_class"} and model_type == "t5"
+    objective = None if "objective" in objects else flags.get("objective", "bart" if is_chosen else family.objective)
     defaults: Flags = {**_DEFAULTS, "max_seq_length": family.length}
     defaults |= noise_defaults(objective)
     if not has_weights and not present & {"config_name", "model_type", "model"}:
         defaults["max_seq_length"] = _TINY_LENGTH
     if not present & {"dataset_name", "train_file", "train_dataset", "num_train_epochs"}:
-        defaults |= _DEMONSTRATION
+        defaults |= {} if flags.get("size") else _DEMONSTRATION
+        defaults |= {} if "max_minutes" in flags else {"max_steps": _DEMONSTRATION_STEPS}
+    defaults |= _rows_of_size(flags, family)
     if family.architecture is not ENCODER_DECODER:
         defaults |= _batches_of_long_rows(flags, (defaults | flags)["max_seq_length"])
     if not present & {"dataset_name", "train_file", "train_dataset"}:

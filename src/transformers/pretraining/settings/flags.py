@@ -33,7 +33,9 @@ GROUPS: Groups = (
 )
 SECRETS = ("token", "hub_token")
 # These say where a run is, or how far to take it, and not what it is.
-LOCATION_FLAGS = ("output_dir", "resume_from_checkpoint", "overwrite_output_dir", "prepare_only")
+LOCATION_FLAGS = ("output_dir", "resume_from_checkpoint", "overwrite_output_dir", "prepare_only", "dry_run")
+# These say where a run is uploaded to.
+UPLOAD_FLAGS = ("push_to_hub", "hub_")
 # With --total_batch_size, flags that start like this fit a run to its hardware, and do not make it another run.
 _HARDWARE = (
     "activation_checkpointing auto_find_batch_size dataloader_m dataloader_num dataloader_p ddp_ fsdp per_device_ "
@@ -88,6 +90,11 @@ def hardware_flags(flags: Mapping[str, Any]) -> set[str]:
     return {name for name in flags if "total_batch_size" in flags and name.startswith(tuple(_HARDWARE))}
 
 
+def passing_flags(flags: Mapping[str, Any]) -> set[str]:
+    """Those that a run's own command may add or leave out, and still be that run's."""
+    return hardware_flags(flags) | {name for name in flags if name.startswith(UPLOAD_FLAGS)}
+
+
 def part_of(flags: Mapping[str, Any], group: Any, **extra: Any) -> Any:
     """The dataclass `group`, from those of `flags` that it has."""
     return group(**{each.name: flags[each.name] for each in fields(group) if each.name in flags}, **extra)
@@ -116,6 +123,8 @@ def _typed(name: str, value: Any, groups: Groups) -> Any:
         item = next((get_args(hint)[0] for hint in hints if get_origin(hint) is list), str)
         items = value if isinstance(value, list) else [value]
         return [_converted(name, each, [float if item is float else str]) for each in items]
+    if name == "size" and type(value) is int:
+        return str(value)
     return value if value in choices else _converted(name, value, kinds, choices)
 
 

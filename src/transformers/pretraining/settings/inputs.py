@@ -24,7 +24,7 @@ from .user_code import code_flags, import_named, name_of
 
 # For each object, the flags that would name the same thing.
 RIVALS = {
-    "model": ("model_name_or_path", "config_name", "model_type", "config_overrides", "model_class"),
+    "model": ("model_name_or_path", "config_name", "model_type", "size", "config_overrides", "model_class"),
     "model_class": ("model_class",),
     "tokenizer": ("tokenizer_name",),
     "train_dataset": ("train_file", "dataset_name", "dataset_config_name"),
@@ -138,7 +138,7 @@ class Inputs:
     @property
     def command(self) -> Flags:
         """The flags that may be written down."""
-        return without(self.flags, (*SECRETS, "prepare_only"))
+        return without(self.flags, (*SECRETS, "prepare_only", "dry_run"))
 
     @property
     def run_flags(self) -> Flags:

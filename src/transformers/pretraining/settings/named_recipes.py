@@ -21,8 +21,10 @@ def with_named_recipe(flags: Flags, has_model: bool, has_objective: bool) -> Fla
     """Any other flag wins over the recipe's, and `config_overrides` come after its own."""
     if "recipe" not in flags:
         return flags
-    if has_model or flags.keys() & {"config_name", "model_name_or_path"}:
-        raise ValueError("--recipe has a model of its own. For another, drop it and pass --objective bart.")
+    if has_model or flags.keys() & {"config_name", "model_name_or_path", "size"}:
+        raise ValueError(
+            "--recipe has a model of its own. For another, drop it and pass --model_type t5 --objective bart."
+        )
     own = without(NAMED_RECIPES[flags["recipe"]], ["objective"] if has_objective else [])
     sizes = parse_overrides(own["config_overrides"]) | parse_overrides(flags.get("config_overrides"))
     overrides = ",".join(f"{name}={value}" for name, value in sizes.items())

@@ -3,9 +3,10 @@ A run's flags with every default filled in. `Settings` has those that are known 
 also those that depend on the text and the model. Neither changes once it is made.
 """
 
+import math
 from collections.abc import Collection, Mapping
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import MappingProxyType
 from typing import Any
 
@@ -27,7 +28,9 @@ from .flags import Flags, declared_defaults, part_of, spell
 from .flags_file import read_flags_file
 from .hardware import default_workers
 from .inputs import MODEL_OBJECTS
-from .recipe import RECIPES, Workload, recipe
+from .recipe import RECIPES, WARMUP_SHARE, Workload, recipe
+from .schedule import intervals, is_steady
+from .sizes import size_name
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,18 @@ class Settings:
         fitting = min(lanes_for(self.step_rows), self.corpus.max_train_samples or self.step_rows)
         return self.values.get("lanes") or self.run.stream_lanes or fitting
 
+    @property
+    def lacks_steps(self) -> bool:
+        """Whether they are still to be worked out from `--max_minutes`."""
+        return bool(self.run.max_minutes) and self.training.max_steps < 0
+
+    @property
+    def needs_timing(self) -> bool:
+        return self.lacks_steps or self.run.dry_run
+
+    def with_values(self, values: Mapping[str, Any]) -> "Settings":
+        return replace(self, **_typed({**self.values, **values}, self.objects))
+
     def rows_to_train(self, rows: Any) -> float:
         """In the whole run, given the `rows` of one epoch."""
         if self.training.max_steps > 0:
@@ -97,7 +112,7 @@ class Plan(Settings):
 def _typed(values: Flags, objects: Collection[str]) -> dict[str, Any]:
     """The attributes that follow from `values`."""
     groups = {"model": ModelArguments, "objective": ObjectiveArguments, "run": RunArguments}
-    parts = {name: part_of(values, group) for name, group in groups.items()}
+    parts = {name: part_of(values | {"size": size_name(values)}, group) for name, group in groups.items()}
     parts["corpus"] = part_of(values, CorpusArguments, has_dataset="train_dataset" in objects)
     # `TrainingArguments` changes the dicts that it is given.
     args = part_of(deepcopy(values), TrainingArguments)
@@ -113,7 +128,7 @@ def _typed(values: Flags, objects: Collection[str]) -> dict[str, Any]:
 
 def make_settings(given: Flags, values: Flags, objects: Collection[str], model_type: str) -> Settings:
     """From the flags that are `given`, and their `values` with all defaults. Refuses those that cannot work together."""
-    check_combinations(values, objects, model_type)
+    check_combinations(given, values, objects, model_type)
     # A `forward` of one's own need not name its arguments.
     values = {"dataloader_num_workers": default_workers(values, objects), "remove_unused_columns": False} | values
     if (
@@ -157,8 +172,14 @@ def _choices(settings: Settings, work: Workload) -> Flags:
     if "halley" in settings.values:
         # The run chose its recipe when it began.
         return chosen
+    if is_steady(settings.values) and work.is_new:
+        # The run may be made longer, so nothing before its decay may depend on its length, except through its warm-up.
+        chosen["first_steps"] = steps = math.ceil(work.steps)
+        warmup = settings.given.get("warmup_steps", WARMUP_SHARE)
+        work = replace(work, steps=max(warmup if warmup >= 1 else math.ceil(steps * warmup), 1) / WARMUP_SHARE)
     flags, has_weights = dict(settings.given) | chosen, settings.has_weights
-    unset = {name: declared_defaults()[name] for name in recipe(flags, has_weights, settings.family)}
+    flags["earlier_optimizer"] = settings.values.get("earlier_optimizer")
+    unset = {name: declared_defaults().get(name) for name in recipe(flags, has_weights, settings.family)}
     return chosen | unset | recipe(flags, has_weights, settings.family, work)
 
 
@@ -194,6 +215,7 @@ def _trainer_defaults(settings: Settings, work: Workload) -> Flags:
     batches = settings.training.gradient_accumulation_steps if settings.run.data_order == "trainer" else 1
     # As in the Flax script, an epoch has only full batches, if there is one.
     defaults = {"dataloader_drop_last": not has_length(work.rows) or len(work.rows) >= settings.step_rows // batches}
+    defaults |= intervals(settings.values, work.steps, settings.step_rows)
     # The search costs time at every step. An object may have been given weights that nothing uses.
     searches = finds_idle_weights(work.model, settings.model_type)
     if searches or (searches is False and not settings.objects & MODEL_OBJECTS):

@@ -13,11 +13,12 @@ from .flags import Flags, without
 
 
 FLAX_RECIPE: dict[str, Any] = {"optim": "adafactor", "optim_args": "scale_parameter=True", "max_grad_norm": 0.0}
+WARMUP_SHARE = 0.05
 # These rates are relative to each tensor's size.
 RECIPES: dict[str, dict[str, Any]] = {
-    "muon": {"learning_rate": 0.04, "weight_decay": 0.01, "warmup_steps": 0.05},
-    "adamw_rms": {"learning_rate": 0.02, "warmup_steps": 0.05},
-    "adafactor": {"learning_rate": 0.02, "max_grad_norm": 0.0, "warmup_steps": 0.05},
+    "muon": {"learning_rate": 0.04, "weight_decay": 0.01, "warmup_steps": WARMUP_SHARE},
+    "adamw_rms": {"learning_rate": 0.02, "warmup_steps": WARMUP_SHARE},
+    "adafactor": {"learning_rate": 0.02, "max_grad_norm": 0.0, "warmup_steps": WARMUP_SHARE},
 }
 CONTINUED_RATE = 0.001
 # Pretrained weights whose tokenizer is changed have far more to learn, and get so many times their usual rate.
@@ -34,7 +35,7 @@ TUNED_SETTINGS = {"adam_beta1": 0.8, "weight_decay": 0.01}
 # A weight decay that makes a run forget what it does not use, and the steps beyond which it falls with their number.
 _FADING_DECAY, _FADING_STEPS = 0.1, 1000
 # For the families whose tensors start at one size. Their rates are absolute, as AdamW's are.
-_EVEN_RECIPE: dict[str, Any] = {"weight_decay": 0.01, "warmup_steps": 0.05}
+_EVEN_RECIPE: dict[str, Any] = {"weight_decay": 0.01, "warmup_steps": WARMUP_SHARE}
 _EVEN_CONTINUED_RATE = 2e-5
 # A family's rates are for this width, and fall with a greater one to these powers. Muon's steps then keep their norm.
 _RATES_WIDTH, _RATE_POWERS = 128, {"muon": 0.5, "adamw_torch_fused": 1.0}
@@ -46,6 +47,17 @@ ZERO_START_SCALE = 0.1
 _NEARLY_ZERO = 1e-4
 # A flag that is meant for one optimizer leaves no choice.
 _DECISIVE = ("optim", "optim_args", "optim_target_modules", "learning_rate", "embedding_rate")
+# What a run takes over from the one that made its model, and the share of a first run's rate that it goes on at.
+_HANDED_DOWN = (
+    *_DECISIVE,
+    "weight_decay",
+    "position_decay",
+    "max_grad_norm",
+    "adam_beta1",
+    "adam_beta2",
+    "adam_epsilon",
+)
+_HANDED_DOWN_RATE = 0.25
 
 
 @dataclass(frozen=True)
@@ -110,6 +122,16 @@ def takes_tuned_recipe(flags: Mapping[str, Any], family: Family) -> bool:
     return is_tuned and flags["optim"] in EMBEDDING_RATES and scales_its_steps(flags)
 
 
+def handed_down(plan: Mapping[str, Any], had_weights: bool, flags: Mapping[str, Any]) -> Flags:
+    """The optimizer of the run that had this `plan`, for one that continues its model, unless `flags` choose another."""
+    if any(map(flags.get, ("optim", "optim_args", "adafactor", "deepspeed"))):
+        return {}
+    settings = {name: plan[name] for name in _HANDED_DOWN if plan.get(name) is not None}
+    if "learning_rate" in settings and not had_weights:
+        settings["learning_rate"] = round(_HANDED_DOWN_RATE * settings["learning_rate"], 8)
+    return settings | {"warmup_steps": WARMUP_SHARE}
+
+
 def recipe(flags: Mapping[str, Any], has_weights: bool, family: Family, work: Workload | None = None) -> Flags:
     """
     The optimizer, and those of its settings that `flags` leave open.
@@ -123,6 +145,8 @@ def recipe(flags: Mapping[str, Any], has_weights: bool, family: Family, work: Wo
             )
         return without(FLAX_RECIPE, flags) | {"weight_decay": 0.0} | ({"halley": False} if work else {})
 
+    earlier = without(flags.get("earlier_optimizer") or {}, flags)
+    flags = earlier | dict(flags)
     optim = _optimizer(flags, has_weights, family, work)
     optim_args = flags.get("optim_args", "").replace(" ", "")
     if (optim == "adafactor" or (optim == "muon" and family.has_uneven_scales)) and _scale_setting(optim_args) is None:
@@ -147,7 +171,7 @@ def recipe(flags: Mapping[str, Any], has_weights: bool, family: Family, work: Wo
         chosen["halley"] = optim == "muon" and work.is_on_cpu and is_open
         if scales_its_steps(chosen) and not optimizer_settings(optim_args).keys() & {"min_scale", "eps2"}:
             chosen["zero_starts"] = work.zero_starts
-    return without(settings, flags) | chosen
+    return earlier | without(settings, flags) | chosen
 
 
 def _optimizer(flags: Mapping[str, Any], has_weights: bool, family: Family, work: Workload | None) -> str:

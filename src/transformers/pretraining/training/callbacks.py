@@ -24,6 +24,14 @@ class AfterSave(TrainerCallback):
         self.action()
 
 
+class AfterEvaluation(TrainerCallback):
+    def __init__(self, action: Callable[[], None]) -> None:
+        self.action = action
+
+    def on_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        self.action()
+
+
 def non_finite_guard(args: TrainingArguments) -> NonFiniteLossCallback:
     """It looks at every log and save. To look in between would wait for a GPU."""
     is_logged = args.device.type != "cpu" and args.logging_strategy == "steps" and args.logging_steps >= 1

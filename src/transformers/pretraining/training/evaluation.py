@@ -33,14 +33,19 @@ class FixedNoiseDataset(Dataset):
     Each example also holds `other_input_ids`, the input of a row half the dataset away. A neighbour would not do,
     because it is often on the same subject. A model that `predicts` masked tokens keeps its own input in their places.
     If the rows come from sources of these `sizes`, each is treated as if it were alone. The tasks of a mixture take the
-    rows in turn, and use some again if there are not enough for all.
+    rows in turn, and use some again if there are not enough for all. With a `stride`, only one in so many is taken.
 
     Attributes:
         sources, tasks (`np.ndarray`): The index of each example's source, and of its task.
     """
 
     def __init__(
-        self, rows: Any, objective: Objective, sizes: Iterable[int] = (), predicts: Predicts = "target"
+        self,
+        rows: Any,
+        objective: Objective,
+        sizes: Iterable[int] = (),
+        predicts: Predicts = "target",
+        stride: int = 1,
     ) -> None:
         if not has_length(rows) or len(rows) == 0:
             raise ValueError("Evaluation needs a dataset that has a length and at least one row, not a stream.")
@@ -54,7 +59,7 @@ class FixedNoiseDataset(Dataset):
             (source, task, place % size)
             for task in range(count)
             for source, size in enumerate(np.diff(self._bounds))
-            for place in range(task, max(size, count), count)
+            for place in range(task, max(size, count), count * stride)
         ]
         self.sources, self.tasks, self._places = np.array(examples).T
 
@@ -138,10 +143,15 @@ class DenoisingTrainer(Trainer):
     def get_test_dataloader(self, test_dataset: Any) -> DataLoader:
         self._scored_sources = self._with_sources[1] if test_dataset is self._with_sources[0] else {}
         sizes = self._scored_sources.values()
-        self._scored = rows = FixedNoiseDataset(test_dataset, self.objective, sizes, self.predicts)
+        self._scored = rows = FixedNoiseDataset(
+            test_dataset, self.objective, sizes, self.predicts, self._stride(test_dataset)
+        )
         # A generator of its own, so that how often one evaluates does not change the training's dropout.
         loader = DataLoader(rows, self.args.eval_batch_size, collate_fn=rows.collate, generator=torch.Generator())
         return self.accelerator.prepare(loader)
+
+    def _stride(self, rows: Any) -> int:
+        return 1
 
     def _targets(self, labels: torch.Tensor) -> torch.Tensor:
         """The label that each place predicts."""

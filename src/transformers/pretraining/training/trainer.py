@@ -1,5 +1,6 @@
 """The Trainer of [`pretrain`]. Its run can be stopped at any step, and can go on with other hardware."""
 
+import math
 import os
 import re
 import time
@@ -20,10 +21,10 @@ from ...trainer_resume.data.loader_tracker import unprepared
 from ...trainer_resume.data.position_recorder import data_seed
 from ...trainer_resume.data.regrouping import rest_of_run
 from ...trainer_resume.state.run_settings import Differences, SettingChanges
-from ...trainer_utils import PREFIX_CHECKPOINT_DIR, HubStrategy, TrainOutput
+from ...trainer_utils import HubStrategy, TrainOutput
 from ...training_args import TrainingArguments
 from ...utils.hub import PushInProgress
-from ..console import say, warn
+from ..console import NotebookSlot, say, warn
 from ..data.loader import StepLoader
 from ..data.outages import StreamDown
 from ..data.position import OrderPosition
@@ -33,23 +34,27 @@ from ..data.trainer_order import ObjectiveCollator
 from ..distributed.fsdp import await_unused_weights, own_class, save_description, set_up_fsdp, whole_weights
 from ..distributed.signals import Preempted, Signals, outlive_signals
 from ..families import FAMILIES
-from ..folder.names import files_in
+from ..folder.names import PLOT_NAME, checkpoint_name, files_in
 from ..folder.record import RunRecord
 from ..folder.uploads import Uploads
 from ..job import Job
 from ..model.carried_code import carry_code, read_code
 from ..model.operations import COUNTED_TYPES, operations_of, peak_of_run
+from ..report.examples import show_examples
 from ..report.log_lines import Bars, LogLines
+from ..report.plot import plot_loss
 from ..settings.batch_size import split_step
 from ..settings.plan import Plan
+from ..settings.schedule import SteadySchedule, is_steady
 from ..settings.user_code import remember_consent
-from .callbacks import AfterSave, AfterStep, non_finite_guard
+from .callbacks import AfterEvaluation, AfterSave, AfterStep, non_finite_guard
 from .evaluation import DenoisingTrainer
 from .experts import using_every_expert
 from .parameter_groups import regroup
 
 
 _TRAINING_STATE = re.compile(r"data_state|rng_state|optimizer|pytorch_model_fsdp|global_step|\.")
+_EXAMPLES_ON_THE_WAY = 1
 _NO_BATCH = "The training text does not fill one batch. Add text, or use shorter or fewer rows."
 
 
@@ -92,6 +97,7 @@ class PretrainingTrainer(DenoisingTrainer):
         self.record = replace(
             begun, plan=begun.plan | dict(plan.chosen), trained_text=text.trained_lists, lost_text=text.lost_text
         )
+        self.notebook_plot = NotebookSlot()
         self.signals, self._bars, self._has_folder = Signals(), Bars(), False
         self._position: OrderPosition | None = None
         self._checkpoint_record: RunRecord | None = None
@@ -106,7 +112,12 @@ class PretrainingTrainer(DenoisingTrainer):
         args = copy(plan.training)
         args.save_total_limit = None
         # In this order, a first step whose loss is not finite takes nothing over.
-        callbacks = [non_finite_guard(args), AfterStep(self._take_over_folder), *callbacks]
+        callbacks = [
+            non_finite_guard(args),
+            AfterStep(self._take_over_folder),
+            AfterEvaluation(self._report),
+            *callbacks,
+        ]
         # Last, so that the files which other callbacks add to a checkpoint go with it.
         callbacks.append(AfterSave(self._tidy_checkpoints))
         super().__init__(
@@ -124,7 +135,7 @@ class PretrainingTrainer(DenoisingTrainer):
         if not args.disable_tqdm:
             self.add_callback(self._bars)
         self._resume_changes = _FlagChanges()
-        self._uploads = Uploads(job.folder, str(self.hub_model_id), args)
+        self._uploads = Uploads(job.folder, str(self.hub_model_id), plan.values)
         is_exact = plan.model_type in COUNTED_TYPES or plan.family.head
         self._operations = operations_of(model, plan.model_type, plan.objective.mlm_probability) if is_exact else None
         if plan.run.peak_tflops and not self._operations:
@@ -145,6 +156,16 @@ class PretrainingTrainer(DenoisingTrainer):
         if is_new:
             regroup(optimizer, self.model, self.plan)
         return optimizer
+
+    def create_scheduler(self, num_training_steps: int, *args: Any, **kwargs: Any) -> Any:
+        # Only Trainer knows the steps of a run that counts epochs.
+        recorded, self.record.decay = self.job.start.record.decay, []
+        if is_steady(self.plan.values):
+            first, step = self.plan.values.get("first_steps"), self.state.global_step
+            steady = SteadySchedule.of(self.plan.training, first, num_training_steps, step, recorded)
+            self.args.warmup_steps, self.args.lr_scheduler_kwargs = steady.warmup_steps, steady.options
+            self.record.decay = steady.decay
+        return super().create_scheduler(num_training_steps, *args, **kwargs)
 
     # The data
 
@@ -261,9 +282,12 @@ class PretrainingTrainer(DenoisingTrainer):
         self, tr_loss: torch.Tensor, grad_norm: Any, model: nn.Module, trial: Any, *args: Any, **kwargs: Any
     ) -> None:
         is_signalled, is_due = self._ask_others()
-        is_unsaved = self.state.global_step > self._saved_step
-        if is_unsaved and self.plan.run.save_minutes and (is_due or self.control.should_training_stop):
-            self.control.should_save = True
+        step, control = self.state.global_step, self.control
+        is_due |= bool(self.plan.run.save_minutes) and control.should_training_stop
+        is_due |= self.record.decay[:1] == [step] and self.plan.given.get("save_strategy") != "no"
+        control.should_save |= is_due and step > self._saved_step
+        # All of the validation text is scored next.
+        control.should_evaluate &= not ("sampled_rows" in self.plan.values and step == self.state.max_steps)
         try:
             if is_signalled:
                 raise Preempted
@@ -296,6 +320,31 @@ class PretrainingTrainer(DenoisingTrainer):
             raise Preempted
         return super().prediction_step(*args, **kwargs)
 
+    def _stride(self, rows: Any) -> int:
+        sample = self.plan.values.get("sampled_rows")
+        return math.ceil(len(rows) / sample) if sample and self.is_in_train else 1
+
+    @property
+    def scored_rows(self) -> int:
+        """In the last evaluation."""
+        return len(self._scored)
+
+    def show_examples(self, metrics: dict[str, float], count: int) -> None:
+        # A sharded model cannot generate on one rank alone.
+        if self.args.process_index == 0 and not (self.is_fsdp_enabled or self.is_deepspeed_enabled):
+            show_examples(self.given_model, self.plan, self.text, metrics, count)
+
+    def _report(self) -> None:
+        """Refreshes the plot and the examples. The run's end has its own."""
+        if not (self.is_in_train and self._has_folder) or self.state.global_step == self.state.max_steps:
+            return
+        self.show_examples({}, _EXAMPLES_ON_THE_WAY)
+        if (folder := self.job.folder).is_locked:
+            folder.clear_staging()
+            (figure := plot_loss(self.state.log_history)).savefig(folder.staging / PLOT_NAME)
+            folder.publish(self.record, "training")
+            self.notebook_plot.show(figure)
+
     def _score(self, model: nn.Module, inputs: dict[str, Any], prefix: str = "") -> tuple[Any, ...]:
         if not hasattr(self.given_model, "short_head"):
             return super()._score(model, inputs, prefix)
@@ -327,13 +376,14 @@ class PretrainingTrainer(DenoisingTrainer):
             return
         folder, start, self._has_folder = self.job.folder, self.job.start, True
         self.record.stage, self.record.was_stopped = "training", False
+        self.signals.has_work_to_lose = True
         if folder.is_locked:
             folder.take_over(self.record, start.step, start.replaces)
             remember_consent(self.record.flags, folder.path)
 
     @property
     def _checkpoint_name(self) -> str:
-        return f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}"
+        return checkpoint_name(self.state.global_step)
 
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
         paths = {flag: [os.path.join("..", path) for path in paths] for flag, paths in self.record.paths.items()}
@@ -381,17 +431,22 @@ class PretrainingTrainer(DenoisingTrainer):
             self._model_files = [name for name in files_in(Path(output_dir)) if not _TRAINING_STATE.match(name)]
             self._checkpoint_record.save(Path(output_dir))
 
+    @property
+    def _before_decay(self) -> list[str]:
+        """The checkpoint from which the run can be made longer."""
+        return [checkpoint_name(step) for step in self.record.decay[:1]]
+
     def _tidy_checkpoints(self) -> None:
         if self.job.folder.is_locked:
             self.job.folder.note_checkpoint(self.record, self._checkpoint_name)
             if (limit := self.plan.training.save_total_limit or 0) > 0:
                 best = Path(self.state.best_model_checkpoint or "").name
-                self.job.folder.rotate(self.record, limit, [self._checkpoint_name, best])
+                self.job.folder.rotate(self.record, limit, [self._checkpoint_name, best, *self._before_decay])
 
     def keep_only_the_best(self) -> None:
         """Under a limit of one, the newest checkpoint stayed beside the best only for a resume."""
         if self.plan.training.save_total_limit == 1 and self.state.best_model_checkpoint:
-            self.job.folder.rotate(self.record, 1, [Path(self.state.best_model_checkpoint).name])
+            self.job.folder.rotate(self.record, 1, [Path(self.state.best_model_checkpoint).name, *self._before_decay])
 
     def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
         """[`Trainer`] would copy the model over whatever is in the run's folder, and upload all that is there."""

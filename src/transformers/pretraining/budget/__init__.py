@@ -1,0 +1,1 @@
+"""Fits a run to a time, and tells what it will take."""
