@@ -19,7 +19,8 @@ from typing import Any
 
 import torch
 from common import hardware
-from task_suite import TASKS, task_rows
+from datasets import Dataset
+from task_suite import ARTICLES, TASKS, task_rows
 
 from transformers import TrainerCallback, finetune, pretrain
 from transformers.pretraining.settings.sizes import SIZES
@@ -31,7 +32,8 @@ DRY_RUNS: list[dict[str, Any]] = [
     {"model_type": "bert", "size": "mini", "max_steps": 60},
     {"model_type": "t5", "size": "small", "max_steps": 8},
 ]
-SCORED_TASKS, TASK_RATE = ("disfl-qa", "ewt-pos"), 0.01
+# With the rate that `finetune` finds for `--recipe small`.
+SCORED_TASKS = {"disfl-qa": 0.01, "ewt-pos": 0.03}
 
 
 class LastStep(TrainerCallback):
@@ -42,8 +44,9 @@ class LastStep(TrainerCallback):
 def run(data: Path, flags: dict[str, Any]) -> dict[str, Any]:
     """The metrics of `pretrain`, with the seconds from its call to its last step, and the process's peak memory."""
     torch.set_num_threads(1)
+    articles = Dataset.from_parquet(str(data / "wikipedia-en/train.parquet")).select(range(ARTICLES))
     text = {
-        "train_file": data / "wikipedia-en/train.parquet",
+        "train_dataset": articles,
         "validation_file": data / "wikipedia-en/validation.parquet",
     }
     last, began = LastStep(), time.monotonic()
@@ -52,6 +55,11 @@ def run(data: Path, flags: dict[str, Any]) -> dict[str, Any]:
     record = Path(done, "run_flags.json")
     plan = json.loads(record.read_bytes())["plan"] if record.exists() else {}
     peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    if plan:
+        # Each size has a tokenizer of its own.
+        texts = Dataset.from_parquet(str(text["validation_file"]))["text"][:20]
+        tokens = sum(map(len, done.tokenizer(texts, verbose=False).input_ids))
+        done.metrics["loss_per_byte"] = done.metrics["eval_loss"] * tokens / len("".join(texts).encode())
     return done.metrics | {"seconds": getattr(last, "at", began) - began, "peak": peak, "plan": plan}
 
 
@@ -59,7 +67,12 @@ def score(data: Path, model: Path, task: str) -> float:
     torch.set_num_threads(1)
     rows, folder = task_rows(data / task), f"{model}-{task}"
     with redirect_stdout(sys.stderr):
-        options = {"metric": TASKS[task][1], "learning_rate": TASK_RATE, "disable_tqdm": True, "output_dir": folder}
+        options = {
+            "metric": TASKS[task][1],
+            "learning_rate": SCORED_TASKS[task],
+            "disable_tqdm": True,
+            "output_dir": folder,
+        }
         return finetune(model, rows["train"], rows["validation"], **options).metrics["validation_score"]
 
 
@@ -106,11 +119,11 @@ def auto_size(args: argparse.Namespace) -> None:
     each_alone(args, run, [(flags | {"prepare_only": True},) for flags, _ in runs])
     results = each_alone(args, run, [(flags,) for flags, _ in runs])
     scores = iter(each_alone(args, score, [(flags["output_dir"], task) for flags, _ in runs for task in SCORED_TASKS]))
-    print("| Minutes | Size | Steps | Seconds to the last | Bits per byte |", " | ".join(SCORED_TASKS), "|")
+    print("| Minutes | Size | Steps | Seconds to the last | Loss per byte |", " | ".join(SCORED_TASKS), "|")
     print("|---" * (5 + len(SCORED_TASKS)) + "|")
     for (flags, is_chosen), done in zip(runs, results):
         size = f"**{flags['size']}**" if is_chosen else flags["size"]
-        cells = [f"{done['plan']['max_steps']:,}", f"{done['seconds']:.0f}", f"{done['eval_bits_per_byte']:.3f}"]
+        cells = [f"{done['plan']['max_steps']:,}", f"{done['seconds']:.0f}", f"{done['loss_per_byte']:.3f}"]
         cells += [f"{next(scores):.1f}" for _ in SCORED_TASKS]
         print(f"| {flags['max_minutes']:g} | {size} |", " | ".join(cells), "|")
 

@@ -54,6 +54,7 @@ CONTROL, T5_SMALL = "untrained", "google-t5/t5-small"
 # What each changes in `--recipe small`. A recipe with slower steps gets fewer of them.
 RECIPES: dict[str, dict[str, Any]] = {
     "small": {"max_steps": 3000},
+    "steady": {"lr_scheduler_type": "warmup_stable_decay", "max_steps": 3000},
     "longer": {"max_steps": 7000},
     "default": {"objective": "span", "max_steps": 3600},
     "stock": {"objective": "span", "init": "stock", "max_steps": 3600},
@@ -140,7 +141,10 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="The folder that holds each task's and each corpus's.")
     parser.add_argument("--output_dir", type=Path, required=True)
     parser.add_argument(
-        "--contenders", nargs="+", choices=[*RECIPES, T5_SMALL], default=[*list(RECIPES)[:4], T5_SMALL]
+        "--contenders",
+        nargs="+",
+        choices=[*RECIPES, T5_SMALL],
+        default=["small", "longer", "default", "stock", T5_SMALL],
     )
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=SUITE)
     parser.add_argument("--split", choices=["validation", "test"], default="test")

@@ -192,7 +192,9 @@ def pretrain(page, words, run):
     only_scores = "--do_eval" in words and "--do_train" not in words
     # A higher number stays higher, so that a run can be made longer.
     steps = 2 + int(value_of("--max_steps", words, 0)) // 2000 % 8
-    tiny = [] if only_scores else ["--max_steps", str(steps)]
+    is_timed = "--max_minutes" in words
+    tiny = ["--max_minutes", "0.001"] if is_timed else [] if only_scores else ["--max_steps", str(steps)]
+    steps = 1 if is_timed else steps
     if not (resumed or only_scores):
         tiny += ["--max_seq_length", "32", "--max_eval_samples", "8", "--disable_tqdm", "true"]
     if family := STACKS.get(value_of("--model_type", words)):
@@ -206,7 +208,7 @@ def pretrain(page, words, run):
     run(page, [*words, *tiny])
 
     output = Path(output)
-    if "--prepare_only" in words:
+    if {"--prepare_only", "--dry_run"} & {*words}:
         assert any(output.rglob("tokenizer.json")) and not (output / "model.safetensors").exists()
         return
     results = json.loads((output / "eval_results.json").read_bytes())

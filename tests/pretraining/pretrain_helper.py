@@ -96,7 +96,7 @@ def forget_packages(*packages):
         del sys.modules[name]
 
 
-def _save_no_plot(figure, target, **options):
+def save_no_plot(figure, target, **options):
     if not isinstance(target, io.BytesIO):
         Path(target).write_bytes(b"")
 
@@ -112,7 +112,7 @@ class PretrainCase(TestCasePlus):
         self.addCleanup(forget_packages, "transformers_modules")
         # Trainer collects garbage before it starts, and a plot is drawn at the end. Each takes longer than these runs.
         self.enterContext(patch("gc.collect"))
-        self.enterContext(patch("matplotlib.figure.Figure.savefig", _save_no_plot))
+        self.enterContext(patch("matplotlib.figure.Figure.savefig", save_no_plot))
         self.enterContext(patch.object(sys, "path", list(sys.path)))
         self.printed = self.enterContext(capture_printed())
         write_corpus()

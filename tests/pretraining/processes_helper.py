@@ -2,14 +2,13 @@
 
 import os
 import signal
-from pathlib import Path
 from unittest.mock import patch
 
 import torch
 from safetensors.torch import load_file
 
 from tests.pretraining.families_helper import FAMILIES
-from tests.pretraining.pretrain_helper import FLAGS, PretrainCase
+from tests.pretraining.pretrain_helper import FLAGS, PretrainCase, save_no_plot
 from tests.trainer.ranks_helper import on_ranks
 from transformers import TrainerCallback, pretrain
 
@@ -31,14 +30,15 @@ def without_dropout(family):
 
 
 class SignalsLastRank(TrainerCallback):
-    """Notes the steps. During `step`, the last rank gets the signal."""
+    """Notes the steps. During `step`, the last rank gets the signal or, as torchrun passes on Ctrl-C, all do."""
 
     def __init__(self, step=None, number=signal.SIGTERM):
         self.step, self.number, self.steps = step, number, []
 
     def on_step_begin(self, args, state, control, **kwargs):
         self.steps.append(state.global_step + 1)
-        if self.steps[-1] == self.step and args.process_index == args.world_size - 1:
+        is_meant = args.process_index == args.world_size - 1 or self.number == signal.SIGINT
+        if self.steps[-1] == self.step and is_meant:
             signal.raise_signal(self.number)
 
 
@@ -47,6 +47,8 @@ def run_each(commands, node_folders=()):
     if node_folders:
         os.chdir(node_folders[int(os.environ["RANK"]) // int(os.environ["LOCAL_WORLD_SIZE"])])
     results = []
+    # A test that runs in the background would ignore Ctrl-C.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     for flags in map(dict, commands):
         watcher = SignalsLastRank(flags.pop("signal_at", None), flags.pop("signal", signal.SIGTERM))
         with (
@@ -55,13 +57,15 @@ def run_each(commands, node_folders=()):
             patch("transformers.pretraining.model.short_head._MOST_KEPT_LOGITS", 0),
             # Some CPUs would orthogonalize in bfloat16, which rounds far more.
             patch("transformers.optimization_muon._working_dtype", lambda _: torch.float32),
-            patch("transformers.pretraining.stages.plot_loss", lambda _, path, *__: Path(path).touch()),
+            patch("matplotlib.figure.Figure.savefig", save_no_plot),
         ):
             try:
                 pretrain(**flags, callbacks=[watcher])
                 results.append((watcher.steps, 0))
             except SystemExit as stop:
                 results.append((watcher.steps, stop.code))
+            except KeyboardInterrupt:
+                results.append((watcher.steps, 130))
     return results
 
 

@@ -133,7 +133,7 @@ class OwnModelTest(PretrainCase):
         for model, is_trained in [(first.model, True), (loaded, True), (new, False)]:
             run = self.train(model=model, **OBJECT, train_file="other.txt", output_dir=f"next-{id(model)}")
             self.assertEqual(run.tokenizer.get_vocab() == first.tokenizer.get_vocab(), is_trained)
-            self.assertEqual(self.watcher.args.optim, "adafactor" if is_trained else "muon")
+            self.assertEqual(self.watcher.args.learning_rate, 0.01 if is_trained else 0.04)
 
     def test_its_folder_never_becomes_a_plain_t5(self):
         self.train(model_class="mine:Gated")

@@ -93,6 +93,22 @@ class ProcessesTest(ProcessesCase):
             for metric in ("train_loss", "eval_loss"):
                 self.assertAlmostEqual(found[metric], expected[metric], delta=tolerance, msg=(name, metric))
 
+    def test_two_processes_agree_on_a_size_and_a_number_of_steps_and_all_save_on_ctrl_c(self):
+        timed = {"max_steps": None, "max_minutes": 0.001, "config_overrides": None, "model_type": "t5", "size": "auto"}
+        counted = timed | {"max_minutes": None, "max_steps": 1, "size": "64"}
+        runs = {"plain": {}, "sharded": {"fsdp": True, "streaming": True}}
+        commands = [
+            flags | each | {"output_dir": f"{name}-{index}"}
+            for name, flags in runs.items()
+            for index, each in enumerate((timed, counted))
+        ]
+        self.assertEqual(
+            self.on(2, *commands, {"signal_at": 3, "signal": signal.SIGINT}), [([1], 0)] * 4 + [([1, 2, 3], 130)]
+        )
+        for name in runs:
+            self.assert_same_model(f"{name}-0", f"{name}-1", 0)
+        self.assertTrue(Path("out/checkpoint-3/model.safetensors").exists())
+
     def test_from_two_to_one(self):
         self.check_moves(RUNS, 2, 1, {"signal": signal.SIGUSR1}, {"per_device_train_batch_size": 3})
 

@@ -2,10 +2,12 @@
 
 import shutil
 from pathlib import Path
+from unittest.mock import patch
 
 from parameterized import parameterized
 
 from tests.pretraining.pretrain_helper import FLAGS, SHORT, PretrainCase, read, weights, write_corpus
+from transformers import Trainer
 from transformers.testing_utils import require_torch
 
 
@@ -121,6 +123,18 @@ class ContinuedModelTest(PretrainCase):
             self.assertEqual(plan[name], first[name])
         self.assertEqual((args.optim, args.learning_rate), (first["optim"], first["learning_rate"] / 4))
         self.assertEqual([rate / args.learning_rate for rate in self.watcher.rates[:3]], [0, 0.5, 1])
+
+    def test_it_does_not_replay_the_batches_that_the_model_has_seen(self):
+        def batches(*source, **flags):
+            with patch.object(Trainer, "training_step", autospec=True, side_effect=Trainer.training_step) as step:
+                self.call(*source, **flags)
+            return {str(call.args[2]["input_ids"].tolist()) for call in step.call_args_list}
+
+        flags = SHORT | {"train_file": "corpus.txt"}
+        seen = [batches(**FLAGS), batches("out", **flags | {"output_dir": "second"})]
+        seen.append(batches("second", **flags | {"output_dir": "third"}))
+        self.assertEqual(len(set().union(*seen)), 18)
+        self.assertEqual(batches("out", **flags | {"output_dir": "again"}, data_seed=42), seen[0])
 
     def test_its_resume_is_exact_and_the_rate_falls_only_once(self):
         self.train(optim="muon")

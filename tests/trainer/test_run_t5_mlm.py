@@ -141,15 +141,14 @@ class RunT5MLMTest(TestCasePlus):
         torch.testing.assert_close(*weights, rtol=0, atol=0)
 
     def test_a_saved_model_is_evaluated_or_continued(self):
-        common = f"{QUICK} --train_file data/train.txt"
+        write_text(self.folder / "data/valid.txt", 20, seed=1)
+        common = f"{QUICK} --train_file data/train.txt --validation_file data/valid.txt"
         self.run_example(f"{SMALL} {common} --max_steps 10")
         loss = read("t5-mlm/eval_results.json")["eval_loss"]
         self.run_example(f"{common} --model_name_or_path t5-mlm --do_eval --output_dir scored")
         self.assertAlmostEqual(read("scored/eval_results.json")["eval_loss"], loss, places=5)
         self.assertFalse(Path("scored/model.safetensors").exists())
-        self.run_example(
-            f"{common} --model_name_or_path t5-mlm --max_steps 20 --learning_rate 0.02 --output_dir continued"
-        )
+        self.run_example(f"{common} --model_name_or_path t5-mlm --max_steps 20 --output_dir continued")
         self.assertLess(read("continued/eval_results.json")["eval_loss"], loss)
 
     @parameterized.expand(["t5", "mt5", "umt5"])

@@ -24,7 +24,7 @@ on Python's documentation, offline. After a kill, the same command does what is 
 .json or .yaml is a file of flags."""
 _SHORT_HELP: dict[str, list[tuple[str, str, str]]] = {
     "The model": [
-        ("size", "SIZE", ""),
+        ("size", "SIZE", "tiny, mini, small, base or large. `auto` picks one for the corpus and the time."),
         ("model_type", "TYPE", "Start from the default config of t5, bart, bert, big_bird, gpt2 or another."),
         ("config_name", "NAME", ""),
         ("config_overrides", "A=1,B=2", ""),
@@ -46,7 +46,7 @@ _SHORT_HELP: dict[str, list[tuple[str, str, str]]] = {
         ("text_column_name", "NAME", "The column to read, if it is not `text`."),
         ("transform", "MODULE:FUNCTION", "Pass all text through a function of your own."),
         ("streaming", "", "Read and tokenize during training. It needs --max_steps or --max_minutes."),
-        ("max_seq_length", "N", "Input tokens per sequence: 512, or 64 for the tiny model."),
+        ("max_seq_length", "N", "Input tokens per sequence: 512, or fewer for a small --size."),
     ],
     "The training": [
         ("objective", "NAME", "span, ul2, prefix_lm, bart, mlm or causal_lm. By default the model's own."),
@@ -69,7 +69,7 @@ _SHORT_HELP: dict[str, list[tuple[str, str, str]]] = {
         ("overwrite_output_dir", "", "Replace a finished run in --output_dir."),
         ("save_steps", "N", "Save a checkpoint this often: 500. --save_total_limit keeps only so many."),
         ("save_minutes", "N", "Or save by the clock. Ctrl-C, SIGTERM and SIGUSR1 save too, and then stop the run."),
-        ("dry_run", "", ""),
+        ("dry_run", "", "Print the run's size, memory and duration, and stop. See also --prepare_only."),
         ("eval_steps", "N", "Evaluate this often: 5 times or more in a long run. See also --logging_steps."),
     ],
 }

@@ -23,7 +23,7 @@ from ..training.step_check import enable_fast_step
 
 _BYTES_PER_TOKEN = 4
 _TIMED_STEPS = 3
-# However long the time, about so many weights for each token of a text did best (Muennighoff and others, 2023).
+# A rule of thumb. However long the time, a much larger model would learn the text by heart.
 _WEIGHTS_PER_TOKEN = 2
 
 

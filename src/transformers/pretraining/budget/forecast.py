@@ -21,7 +21,7 @@ from .timing import Timing, time_run
 # The share of a run's time that goes into timing it, within the least and the most seconds.
 _TIMED_SHARE, _LEAST_SECONDS, _MOST_SECONDS = 0.05, 0.5, 60
 _DRY_SECONDS = 10
-# Beyond so many passes over a text, another teaches next to nothing (Muennighoff and others, 2023).
+# Long before so many passes over a text, another has ceased to teach much.
 _MOST_PASSES = 40
 
 

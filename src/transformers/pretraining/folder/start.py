@@ -148,6 +148,15 @@ def _inherited(flags: Flags, inputs: Inputs, origin: EarlierRun) -> Flags:
     return {name: value for name, value in record.plan.items() if name in names - flags.keys()}
 
 
+def _going_on_from(earlier: RunRecord, flags: Flags) -> Flags:
+    """Its optimizer, but not its batches and their noise, which the model has seen."""
+    begun: Flags = {"earlier_optimizer": handed_down(earlier.plan, is_continued(earlier.plan, earlier.objects), flags)}
+    plans = (declared_defaults() | each for each in (earlier.plan, flags))
+    before, now = (each["seed"] if each["data_seed"] is None else each["data_seed"] for each in plans)
+    is_open = "data_seed" not in flags and ("seed" not in flags or now == before)
+    return begun | ({"data_seed": (before + 1) % 2**32} if is_open else {})
+
+
 def model_type_of(inputs: Inputs, checkpoint: str | None = None) -> str:
     """The library's type that the model is of or derives from. No code of the model's folder is run to find that out."""
     objective = kind_of(inputs.flags.get("objective"))
@@ -186,9 +195,7 @@ def start_anew(inputs: Inputs, folder: Path, checkpoint: str | None = None) -> S
     inherited = _inherited(flags, inputs, origin) if origin else {}
     model_type = model_type_of(inputs, checkpoint)
     begun: Flags = {"do_train": True} if checkpoint else {}
-    if origin and not checkpoint:
-        earlier = origin.record
-        begun["earlier_optimizer"] = handed_down(earlier.plan, is_continued(earlier.plan, earlier.objects), flags)
+    begun |= _going_on_from(origin.record, flags) if origin and not checkpoint else {}
     plan = with_defaults(inherited | flags | begun, inputs.objects, model_type)
     plan |= kept_for_a_score(origin.record.plan) if origin and not plan["do_train"] else without(kept, flags)
     check_ranges(plan)

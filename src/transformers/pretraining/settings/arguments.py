@@ -62,7 +62,7 @@ class ObjectiveArguments:
     )
     max_seq_length: int = flag(
         512,
-        "Input tokens per sequence, after masking. BigBird uses 1,024, the tiny model 64, and a local run keeps its own.",
+        "Input tokens per sequence, after masking. BigBird uses 1,024, the tiny model 64, a small --size fewer, and a local run keeps its own.",
     )
     mlm_probability: float | None = flag(None, "The share of tokens to mask: 0.15, or 0.3 for bart.")
     whole_word_mask: bool = flag(False, "For mlm, mask all of a word's tokens or none.")
