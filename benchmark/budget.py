@@ -83,7 +83,7 @@ def each_alone(args: argparse.Namespace, work: Callable[..., Any], calls: list[t
 
 def dry_run(args: argparse.Namespace) -> None:
     # A corpus that is prepared already, so that its tokenizer's training sets no peak.
-    common = {"max_train_samples": 8000, "max_eval_samples": 64}
+    common = {"max_train_samples": 8000, "max_eval_samples": 16}
     runs = [
         each | common | {"output_dir": args.output_dir / "{model_type}-{size}".format(**each)} for each in DRY_RUNS
     ]
@@ -108,14 +108,13 @@ def dry_run(args: argparse.Namespace) -> None:
 
 
 def auto_size(args: argparse.Namespace) -> None:
-    common = {"max_eval_samples": 512, "model_type": "t5", "objective": "bart"}
-    trials = [common | {"max_minutes": each, "output_dir": args.output_dir / "auto"} for each in args.minutes]
+    common: dict[str, Any] = {"max_eval_samples": 512, "model_type": "t5", "objective": "bart"}
+    trials = [common | {"max_minutes": each, "output_dir": args.output_dir / f"{each:g}"} for each in args.minutes]
     names, runs = list(SIZES), []
-    for flags in trials:
-        (dry,) = each_alone(args, chosen_size, [(flags | {"size": "auto"},)])
-        for size in names[max(names.index(dry) - 1, 0) : names.index(dry) + 2]:
+    for flags, chosen in zip(trials, each_alone(args, chosen_size, [(flags | {"size": "auto"},) for flags in trials])):
+        for size in names[max(names.index(chosen) - 1, 0) : names.index(chosen) + 2]:
             folder = args.output_dir / f"{flags['max_minutes']:g}-{size}"
-            runs.append((flags | {"size": size, "output_dir": folder}, size == dry))
+            runs.append((flags | {"size": size, "output_dir": folder}, size == chosen))
     each_alone(args, run, [(flags | {"prepare_only": True},) for flags, _ in runs])
     results = each_alone(args, run, [(flags,) for flags, _ in runs])
     scores = iter(each_alone(args, score, [(flags["output_dir"], task) for flags, _ in runs for task in SCORED_TASKS]))

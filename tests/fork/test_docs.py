@@ -139,6 +139,7 @@ def folder(tmp_path, monkeypatch, stand_ins):
     bert = BertConfig(vocab_size=200, hidden_size=12, intermediate_size=8, num_hidden_layers=1)
     for part in (BertForMaskedLM(bert), tokenizer):
         part.save_pretrained("google-bert/bert-base-uncased")
+    monkeypatch.setattr("transformers.pretraining.budget.timing._DRY_SECONDS", 0)
     yield tmp_path
     for name in [name for name in sys.modules if name.startswith("transformers_modules")]:
         del sys.modules[name]

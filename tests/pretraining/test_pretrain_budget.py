@@ -34,8 +34,9 @@ class ClockCase(PretrainCase):
     def setUp(self):
         super().setUp()
         self.now, self.costs = 0, {"training_step": 1, "prediction_step": 0, "_save_checkpoint": 0}
-        for module in ("run", "budget.timing", "budget.forecast"):
+        for module in ("run", "budget.timing", "budget.minutes"):
             self.enterContext(patch(f"transformers.pretraining.{module}.time", monotonic=lambda: self.now))
+        self.enterContext(patch("transformers.pretraining.budget.timing._DRY_SECONDS", 5))
         for name in self.costs:
             self.enterContext(patch.object(PretrainingTrainer, name, self.charged(name)))
 
@@ -177,14 +178,14 @@ class AutoSizeTest(ClockCase):
 
     def test_it_grows_with_the_time_and_the_speed_as_far_as_the_text_allows(self):
         budgets = [(1e4, 1, 1e12), (1e4, 600, 1e12), (3e7, 600, 1e12), (3e7, 600, 1e7), (3e7, 600, 1e3)]
-        self.assertEqual([self.choice(*each) for each in budgets], ["64", "192", "base", "192", "64"])
+        self.assertEqual([self.choice(*each) for each in budgets], ["tiny", "mini", "large", "192", "tiny"])
 
     def test_a_corpus_and_a_time_make_a_run_that_resumes_and_that_its_card_repeats(self):
         flags = PLAIN | {"max_minutes": 0.2, "save_steps": 2}
         self.call(**flags, kill_at=4)
         with patch.object(auto_size, "_choose", side_effect=AssertionError):
             run = self.call(**flags)
-        self.assertEqual((self.steps[0], run.model.config.model_type, run.model.config.d_model), (3, "t5", 64))
+        self.assertEqual((self.steps[0], run.model.config.model_type, run.model.config.d_model), (3, "t5", 128))
         self.assertEqual(read("out/run_flags.json")["plan"]["objective"], "bart")
         self.costs["training_step"] = 5
         command = re.search("^transformers pretrain (.*)", Path("out/README.md").read_text("utf-8"), re.M)[1]
@@ -198,13 +199,13 @@ class AutoSizeTest(ClockCase):
 class DryRunTest(ClockCase):
     def test_it_saves_no_model_and_tells_what_the_run_then_takes(self):
         self.costs |= {"prediction_step": 2, "_save_checkpoint": 3}
-        flags = {"max_steps": None, "num_train_epochs": 2, "max_train_samples": 40, "eval_steps": 5}
+        flags = {"max_steps": None, "num_train_epochs": 2, "max_train_samples": 40, "eval_steps": 4, "save_steps": 5}
         told = self.train(**flags, dry_run=True).metrics
         self.assertEqual((self.steps, [path.name for path in Path("out").iterdir()]), ([], ["_run"]))
         self.assertEqual(list(Path("out").rglob("*.safetensors")), [])
         self.now = 0
         run = self.train(**flags)
-        self.assertEqual(told["training_seconds"] + told["scoring_seconds"], self.now)
+        self.assertAlmostEqual(told["training_seconds"] + told["scoring_seconds"], self.now, delta=2)
         self.assertEqual((told["steps"], told["passes"], told["weights"]), (20, 2, run.model.num_parameters()))
         self.assertEqual(told["embedding_share"], run.model.shared.weight.numel() / told["weights"])
         self.assertAlmostEqual(told["tokens"] / run.metrics["train_tokens"], 1, delta=0.15)

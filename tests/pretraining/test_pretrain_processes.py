@@ -95,7 +95,7 @@ class ProcessesTest(ProcessesCase):
 
     def test_two_processes_agree_on_a_size_and_a_number_of_steps_and_all_save_on_ctrl_c(self):
         timed = {"max_steps": None, "max_minutes": 0.001, "config_overrides": None, "model_type": "t5", "size": "auto"}
-        counted = timed | {"max_minutes": None, "max_steps": 1, "size": "64"}
+        counted = timed | {"max_minutes": None, "max_steps": 1, "size": "tiny"}
         runs = {"plain": {}, "sharded": {"fsdp": True, "streaming": True}}
         commands = [
             flags | each | {"output_dir": f"{name}-{index}"}

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
+from datetime import timedelta
 from typing import Any
 
 import torch.distributed
@@ -49,6 +50,11 @@ def quiet() -> Iterator[None]:
     finally:
         logging.set_verbosity(verbosity)
         _is_quiet.reset(token)
+
+
+def clock(seconds: float) -> timedelta:
+    """It prints as hours, minutes and seconds."""
+    return timedelta(seconds=round(seconds))
 
 
 def say(text: str) -> None:

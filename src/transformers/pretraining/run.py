@@ -9,7 +9,10 @@ from ..modeling_utils import PreTrainedModel
 from ..tokenization_utils_base import PreTrainedTokenizerBase
 from ..trainer_callback import TrainerCallback
 from .budget.auto_size import with_auto_size
-from .budget.forecast import describe_dry_run, forecast, with_steps
+from .budget.dry_run import describe_dry_run
+from .budget.forecast import Forecast
+from .budget.minutes import with_steps
+from .budget.timing import time_run
 from .console import say
 from .data.outages import reading_once
 from .data.prepare import describe_sources, prepare_text
@@ -88,7 +91,7 @@ def pretrain(
             say(f"\nThe text is prepared. Without --prepare_only or --dry_run, the run goes on in {job.start.path}")
             return PretrainingRun(str(job.start.path), {}, lambda: (None, text.tokenizer))
         if settings.needs_timing:
-            ahead = forecast(job, settings, config, text)
+            ahead = Forecast(settings, text, time_run(job, settings, config, text), job.start.step)
         if settings.lacks_steps:
             job, settings = with_steps(job, ahead, began)
         describe_sources(text, settings)

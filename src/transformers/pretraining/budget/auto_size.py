@@ -1,4 +1,7 @@
-"""`--size auto`: the size that should reach the lowest loss on this machine in the time, of those that the text can fill."""
+"""
+`--size auto`. A scaling law says which size would reach the lowest loss on this machine in the time. Larger ones did better
+on tasks, so the choice is the next one up, if the text can fill it.
+"""
 
 import math
 import time
@@ -22,6 +25,8 @@ from ..training.step_check import enable_fast_step
 
 
 _BYTES_PER_TOKEN = 4
+# Smaller ones did worse on tasks even after two minutes. The one before it shows whether the law would stop there.
+_LEAST, _BEFORE_LEAST = "tiny", "96"
 _TIMED_STEPS = 3
 # A rule of thumb. However long the time, a much larger model would learn the text by heart.
 _WEIGHTS_PER_TOKEN = 2
@@ -37,9 +42,6 @@ class _Candidate:
     def loss(self) -> float:
         """Less a constant, by the Chinchilla law as Besiroglu and others (2024) fitted it."""
         return 482.01 / self.weights**0.3478 + 2085.43 / self.tokens**0.3658
-
-    def __str__(self) -> str:
-        return f"--size {self.name} has {self.weights / 1e6:,.1f} million weights, and would see about {self.tokens / 1e6:,.1f} million tokens"
 
 
 def flags_of_size(job: Job, name: str) -> Flags:
@@ -69,37 +71,42 @@ def _tokens_per_second(model: Any, settings: Settings) -> float:
     return ids.numel() * args.world_size * max(args.n_gpu, 1) / min(seconds)
 
 
+def _candidate(job: Job, settings: Settings, name: str, most_weights: float) -> _Candidate | str:
+    """Or what rules it out."""
+    settings = settings.with_values(flags_of_size(job, name))
+    builder, tokenizer = ModelBuilder(settings.model, job.code("model_class")), given_tokenizer(job, settings)
+    config = builder.config(settings.model_type)
+    for part in all_configs(config):
+        part.update({"decoder_start_token_id": 0, "pad_token_id": 0})
+        part.update({"vocab_size": len(tokenizer)} if tokenizer else {})
+    if (weights := builder.outline(config).num_parameters()) > most_weights:
+        return f"The text is too short for the {weights / 1e6:,.1f} million weights of --size {name}"
+    try:
+        speed = _tokens_per_second(builder.from_config(config), settings)
+    except torch.OutOfMemoryError:
+        return f"The memory is too small for --size {name}"
+    return _Candidate(name, weights, speed * 60 * (settings.run.max_minutes or 0))
+
+
 def _choose(job: Job, settings: Settings, corpus: RunCorpus) -> str:
     text_tokens = sum(each.text_bytes for each in corpus.splits.sources("train")) / _BYTES_PER_TOKEN or math.inf
-    with quiet():
-        tokenizer = given_tokenizer(job, settings)
-    best, why = None, "No size is larger"
-    for name in SIZES:
-        sized = settings.with_values(flags_of_size(job, name))
-        builder = ModelBuilder(sized.model, job.code("model_class"))
+    names, best, why = list(SIZES), None, "No size is larger"
+    for name in names[names.index(_BEFORE_LEAST) :]:
+        most_weights = math.inf if name in (_BEFORE_LEAST, _LEAST) else _WEIGHTS_PER_TOKEN * text_tokens
         with quiet():
-            config = builder.config(settings.model_type)
-            for part in all_configs(config):
-                part.update({"decoder_start_token_id": 0, "pad_token_id": 0})
-                part.update({"vocab_size": len(tokenizer)} if tokenizer else {})
-            weights = builder.outline(config).num_parameters()
-            if best and weights > _WEIGHTS_PER_TOKEN * text_tokens:
-                why = f"--size {name} is too large for a text of about {text_tokens / 1e6:,.1f} million tokens"
-                break
-            try:
-                speed = _tokens_per_second(builder.from_config(config), sized)
-            except torch.OutOfMemoryError:
-                if best is None:
-                    raise
-                why = f"--size {name} does not fit into memory"
-                break
-        candidate = _Candidate(name, weights, speed * 60 * (settings.run.max_minutes or 0))
-        if best and candidate.loss > best.loss:
-            why = f"{candidate}, which is too few to gain from them"
+            found = _candidate(job, settings, name, most_weights)
+        if isinstance(found, str):
+            why = found
             break
-        best = candidate
-    say(f"The size is chosen: {best}. {why}.")
-    return best.name  # type: ignore[union-attr]
+        before, best = best, found
+        if before and best.loss > before.loss:
+            why = "A larger one would see too few to gain from its weights"
+            break
+    if best is None or best.name == _BEFORE_LEAST:
+        raise ValueError(f"{why}. Lower --per_device_train_batch_size or --max_seq_length.")
+    told = f"{best.weights / 1e6:,.1f} million weights, and has time for about {best.tokens / 1e6:,.1f} million tokens"
+    say(f"--size {best.name} is chosen. It has {told}. {why}.")
+    return best.name
 
 
 def with_auto_size(job: Job, settings: Settings) -> tuple[Job, Settings, RunCorpus]:

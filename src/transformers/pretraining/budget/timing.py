@@ -15,7 +15,7 @@ import torch
 
 from ...configuration_utils import PreTrainedConfig
 from ...trainer_callback import TrainerCallback, TrainerControl, TrainerState
-from ..console import quiet
+from ..console import quiet, say
 from ..data.lanes import LaneRows
 from ..data.prepare import PreparedText
 from ..distributed.group import Processes
@@ -38,6 +38,8 @@ _OVERRIDES = {
 # The first steps are slow, so they and this share of the time do not count.
 _LEAST_STEPS, _SETTLING_SHARE = 2, 0.2
 _SCORED_BATCHES = 4
+# The share of --max_minutes that goes into timing, within the least and the most seconds, and a dry run's seconds.
+_TIMED_SHARE, _LEAST_SECONDS, _MOST_SECONDS, _DRY_SECONDS = 0.05, 0.5, 60, 20
 
 
 @dataclass(frozen=True)
@@ -126,8 +128,9 @@ def _peak_memory(device: torch.device) -> Iterator[list[int]]:
     )
 
 
-def _measure(job: Job, settings: Settings, text: PreparedText, model: Any, seconds: float) -> Timing:
-    args, watch = settings.training, _Stopwatch(seconds, job.processes)
+def _measure(job: Job, settings: Settings, text: PreparedText, model: Any) -> Timing:
+    seconds = min(max(_TIMED_SHARE * 60 * (settings.run.max_minutes or 0), _LEAST_SECONDS), _MOST_SECONDS)
+    args, watch = settings.training, _Stopwatch(_DRY_SECONDS if settings.run.dry_run else seconds, job.processes)
     tables = (model.get_input_embeddings(), model.get_output_embeddings())
     counts = model.num_parameters(), sum(each.numel() for each in {table.weight for table in tables if table})
     sample = _SCORED_BATCHES * args.eval_batch_size * args.world_size
@@ -152,8 +155,9 @@ def _measure(job: Job, settings: Settings, text: PreparedText, model: Any, secon
     )
 
 
-def time_run(job: Job, settings: Settings, config: PreTrainedConfig, text: PreparedText, seconds: float) -> Timing:
-    """Trains for about so many `seconds`. The run that follows is just as it would have been without this."""
+def time_run(job: Job, settings: Settings, config: PreTrainedConfig, text: PreparedText) -> Timing:
+    """The run that follows is just as it would have been without this."""
+    say("Timing a few steps.")
     inputs, rows = copy(job.inputs), copy(text.rows.train)
     inputs.model = deepcopy(inputs.model)
     if isinstance(rows, LaneRows):
@@ -168,7 +172,7 @@ def time_run(job: Job, settings: Settings, config: PreTrainedConfig, text: Prepa
     try:
         with quiet():
             model = prepare_model(replace(job, inputs=inputs), settings, deepcopy(config), text)
-            timing = _measure(Job(inputs, start, scratch, job.replicas), settings, text, model, seconds)
+            timing = _measure(Job(inputs, start, scratch, job.replicas), settings, text, model)
     finally:
         if scratch.is_locked:
             scratch.release()

@@ -2,12 +2,11 @@
 
 import time
 from collections.abc import Callable
-from datetime import timedelta
 from typing import Any
 
 from ...trainer_callback import ProgressCallback, TrainerCallback, TrainerControl, TrainerState
 from ...training_args import TrainingArguments
-from ..console import say
+from ..console import clock, say
 
 
 _NOT_SHOWN = ("epoch", "runtime", "per_second", "preparation_time", "num_input_tokens_seen")
@@ -62,7 +61,7 @@ class LogLines(TrainerCallback):
                 parts.append(
                     f"TFLOP/s {rate / 1e12:.3g}" + (f" ({rate / self.peak:.1%} of peak)" if self.peak else "")
                 )
-            parts.append(f"left {timedelta(seconds=round(left))}")
+            parts.append(f"left {clock(left)}")
             self._last = now, tokens, state.total_flos
         say("  ".join(parts))
 
