@@ -102,7 +102,7 @@ class OnTheWayTest(PretrainCase):
             write_corpus(seed=1)
             self.train(disable_tqdm=None)
         bars = [{line.partition(":")[0] for line in each.err.splitlines() if "%|" in line} for each in (small, large)]
-        self.assertLessEqual(bars[0], {"Training", "Evaluating"})
+        self.assertEqual(bars[0], {"Training"})
         self.assertGreater(len(bars[1] - bars[0]), 2)
         self.assertTrue(datasets.is_progress_bar_enabled())
 

@@ -10,13 +10,18 @@ from ..console import clock, say
 
 
 _NOT_SHOWN = ("epoch", "runtime", "per_second", "preparation_time", "num_input_tokens_seen")
+_LEAST_BAR_BATCHES = 32
 
 
 class Bars(ProgressCallback):
-    """Trainer's progress bars, without its log lines."""
+    """Trainer's progress bars, without its log lines, and with none for a short evaluation."""
 
     def on_log(self, *args: Any, **kwargs: Any) -> None:
         pass
+
+    def on_prediction_step(self, *args: Any, **kwargs: Any) -> None:
+        if len(kwargs["eval_dataloader"]) >= _LEAST_BAR_BATCHES:
+            super().on_prediction_step(*args, **kwargs)
 
     def close(self) -> None:
         for bar in (self.prediction_bar, self.training_bar):
