@@ -195,7 +195,8 @@ def start_anew(inputs: Inputs, folder: Path, checkpoint: str | None = None) -> S
     inherited = _inherited(flags, inputs, origin) if origin else {}
     model_type = model_type_of(inputs, checkpoint)
     begun: Flags = {"do_train": True} if checkpoint else {}
-    begun |= _going_on_from(origin.record, flags) if origin and not checkpoint else {}
+    if origin and not checkpoint and with_defaults(flags, inputs.objects, model_type)["do_train"]:
+        begun = _going_on_from(origin.record, flags)
     plan = with_defaults(inherited | flags | begun, inputs.objects, model_type)
     plan |= kept_for_a_score(origin.record.plan) if origin and not plan["do_train"] else without(kept, flags)
     check_ranges(plan)
