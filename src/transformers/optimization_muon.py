@@ -38,6 +38,7 @@ _UPDATE_RMS = 0.2
 _SCALE_OF_ZEROS = 0.02
 # How many elements to orthogonalize at once: about a CPU's cache, and a bound on a GPU's temporaries.
 _CPU_BATCH, _DEVICE_BATCH = 2**20, 2**26
+_MOST_LAPACK_ROWS = 40
 
 
 @functools.cache
@@ -65,6 +66,21 @@ def orthogonalize(matrices: torch.Tensor, steps: int) -> torch.Tensor:
     return x.to(matrices.dtype)
 
 
+def _inverse(matrices: torch.Tensor) -> torch.Tensor:
+    """Of positive definite matrices, half by half. LAPACK takes them in turn, and is slower than products of them all."""
+    half = matrices.shape[1] // 2
+    if matrices.shape[1] <= _MOST_LAPACK_ROWS:
+        return torch.cholesky_inverse(torch.linalg.cholesky_ex(matrices.mT).L).mT
+    first, side = _inverse(matrices[:, :half, :half]), matrices[:, :half, half:]
+    solved = torch.bmm(first, side)
+    last = _inverse(torch.baddbmm(matrices[:, half:, half:], side.mT, solved, alpha=-1))
+    corner = torch.bmm(solved, last).neg_()
+    inverse = matrices.new_empty(matrices.shape)
+    inverse[:, :half, :half], inverse[:, :half, half:] = torch.baddbmm(first, corner, solved.mT, alpha=-1), corner
+    inverse[:, half:, :half], inverse[:, half:, half:] = corner.mT, last
+    return inverse
+
+
 def orthogonalize_in_one_step(matrices: torch.Tensor) -> torch.Tensor:
     """
     Like `orthogonalize`, by one step of the weighted Halley iteration (Nakatsukasa, Bai and Gygi, 2010).
@@ -80,8 +96,7 @@ def orthogonalize_in_one_step(matrices: torch.Tensor) -> torch.Tensor:
     # A bound on the largest eigenvalue that is far tighter than the trace. Unless `x` is 0, the floor is not reached.
     bound = torch.linalg.matrix_norm(gram.div_(trace), keepdim=True).clamp_(min=1e-3)
     gram.mul_(shift / bound).diagonal(dim1=1, dim2=2).add_(1)
-    # Both are symmetric, and transposed they lie in memory as LAPACK and the product want them.
-    factor = torch.cholesky_inverse(torch.linalg.cholesky_ex(gram.mT).L).mT.mul_(rational)
+    factor = _inverse(gram).mul_(rational)
     factor.diagonal(dim1=1, dim2=2).add_(linear)
     factor.mul_((trace * bound).rsqrt_())
     return (torch.bmm(factor, x) if wide else torch.bmm(x, factor)).to(matrices.dtype)

@@ -101,7 +101,9 @@ class MuonTest(OptimizerChecks, TestCasePlus):
         self.assertTrue(torch.equal(params[0], torch.ones(4, 4)))
         self.assertTrue(params[1].isnan().all())
 
-    @parameterized.expand([(shape, size) for shape in [(64, 64), (32, 200), (200, 32)] for size in (1e-9, 1.0, 1e9)])
+    @parameterized.expand(
+        [(shape, size) for shape in [(64, 64), (32, 200), (200, 32), (47, 90)] for size in (1e-9, 1.0, 1e9)]
+    )
     def test_halleys_step_keeps_the_singular_vectors_and_evens_out_the_values(self, shape, size):
         torch.manual_seed(0)
         left, _, right = torch.linalg.svd(torch.randn(shape), full_matrices=False)

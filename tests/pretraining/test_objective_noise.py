@@ -7,11 +7,12 @@ from functools import cache
 import numpy as np
 from parameterized import parameterized
 
-from transformers import MBart50Tokenizer, MBartTokenizer, T5Tokenizer
+from transformers import DataCollatorForT5MLM, MBart50Tokenizer, MBartTokenizer, T5Tokenizer
 from transformers.data.byte_level_tokenizer_training import train_byte_level_tokenizer
 from transformers.pretraining.objectives.bart import BartDenoising
-from transformers.pretraining.objectives.base import make_batch
+from transformers.pretraining.objectives.base import make_arrays, make_batch
 from transformers.pretraining.objectives.prefix_lm import PrefixLM
+from transformers.pretraining.objectives.span import SpanCorruption
 from transformers.pretraining.objectives.ul2 import DENOISERS, UL2
 
 
@@ -151,3 +152,13 @@ class BartTest(unittest.TestCase):
             _, [batch] = batches(BartDenoising(tokenizer), 16, 1)
             labels = batch["labels"][0]
             self.assertEqual((len(labels), labels[labels < FIRST].tolist()), (16, tokenizer.encode("")))
+
+
+class SpanCorruptionTest(unittest.TestCase):
+    @parameterized.expand([(length, roll) for length in (2, 9, 70, 568) for roll in (False, True)])
+    def test_a_rows_noise_does_not_depend_on_the_rows_beside_it(self, length, roll):
+        objective = SpanCorruption(DataCollatorForT5MLM(t5_tokenizer(), random_roll=roll))
+        rows = np.arange(FIRST, FIRST + 5 * length).reshape(5, length)
+        together = objective._corrupt_each(list(rows), [np.random.default_rng(seed) for seed in range(5)])
+        alone = [make_arrays(objective, row[None], np.random.default_rng(seed)) for seed, row in enumerate(rows)]
+        np.testing.assert_equal(together, alone)

@@ -28,7 +28,7 @@ class OneDnnMatmulTest(TestCasePlus):
         if not torch.backends.mkldnn.is_available():
             self.skipTest("torch was built without oneDNN")
         torch.manual_seed(0)
-        forced = patch.multiple(onednn, _HAS_ONEDNN_AVX512=True, MIN_MULTIPLICATIONS=1)
+        forced = patch.multiple(onednn, _beats_mkl=lambda: True, MIN_MULTIPLICATIONS=1)
         forced.start()
         self.addCleanup(forced.stop)
 
@@ -55,3 +55,18 @@ class OneDnnMatmulTest(TestCasePlus):
         self.assertTrue(onednn.suits_onednn(torch.ones(4, 4), 64))
         with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
             self.assertFalse(onednn.suits_onednn(torch.ones(4, 4), 64))
+
+
+@require_torch
+class ProcessorTest(TestCasePlus):
+    @parameterized.expand(
+        [("AMD EPYC 9B14", "AVX512", True), ("AMD EPYC 7B13", "AVX2", False), ("Intel Xeon 8481C", "AVX512", False)]
+    )
+    def test_it_is_used_only_where_mkl_is_slow(self, name, capability, is_used):
+        with (
+            patch.object(onednn, "_beats_mkl", onednn._beats_mkl.__wrapped__),
+            patch("torch.backends.mkldnn.is_available", return_value=True),
+            patch("torch.backends.cpu.get_cpu_capability", return_value=capability),
+            patch("torch.cpu.get_capabilities", return_value={"cpu_name": name}),
+        ):
+            self.assertEqual(onednn.suits_onednn(torch.ones(4, 4), 2**30), is_used)

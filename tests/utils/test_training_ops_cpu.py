@@ -124,5 +124,5 @@ class CpuDropoutTest(TestCasePlus):
             factor = factor.view(3, 2, 5, 7).transpose(0, 1) if head_by_head else factor.view(2, 3, 5, 7)
             return ((query @ key.mT + bias + key_mask).softmax(-1) * factor) @ value
 
-        with patch.object(ops_cpu, "suits_onednn", return_value=head_by_head):
+        with patch.object(ops_cpu, "MIN_HEAD_MULTIPLICATIONS", 1 if head_by_head else 1000):
             self.assert_same(operation, formula, [(2, 3, 5, 4), (2, 3, 7, 4), (2, 3, 7, 4), (1, 3, 5, 7)], p)

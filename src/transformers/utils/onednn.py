@@ -2,25 +2,31 @@
 Float32 matrix products through oneDNN.
 
 On x86, torch sends them to MKL, which leaves AVX-512 unused on AMD processors and so runs at half speed there. torch
-also ships oneDNN, which does not, but only `torch.compile` calls it for float32.
+also ships oneDNN, which does not, but only `torch.compile` calls it for float32. On other processors MKL is as fast.
 """
+
+from functools import cache
 
 import torch
 
 
 # Below this many multiplications, setting up a oneDNN call costs more than it saves.
-MIN_MULTIPLICATIONS = 2**21
+MIN_MULTIPLICATIONS = 2**23
 _STRIP_ROWS = 64
 
-_HAS_ONEDNN_AVX512 = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+@cache
+def _beats_mkl() -> bool:
+    has_avx512 = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return has_avx512 and "AMD" in torch.cpu.get_capabilities()["cpu_name"]
 
 
 def suits_onednn(matrix: torch.Tensor, multiplications: int) -> bool:
     """Whether a product of this size goes to oneDNN. It is never decided by timing, so that runs repeat exactly."""
     return (
-        _HAS_ONEDNN_AVX512
-        and multiplications >= MIN_MULTIPLICATIONS
+        multiplications >= MIN_MULTIPLICATIONS
         and matrix.is_cpu
+        and _beats_mkl()
         and matrix.dtype == torch.float32
         and bool(torch.backends.mkldnn.enabled)
     )

@@ -85,9 +85,11 @@ class FastEqualsPlainTest(FastTrainingCase):
         self.assert_fast_equals_plain(make_model(model_type, feed_forward_proj), make_batch(padded))
 
     @parameterized.expand(MODELS)
-    def test_through_onednn(self, *model):
-        available = torch.backends.mkldnn.is_available()
-        with patch.multiple(onednn, _HAS_ONEDNN_AVX512=available, MIN_MULTIPLICATIONS=1):
+    def test_through_onednn_and_head_by_head(self, *model):
+        with (
+            patch.multiple(onednn, _beats_mkl=torch.backends.mkldnn.is_available, MIN_MULTIPLICATIONS=1),
+            patch("transformers.integrations.t5_fast.ops_cpu.MIN_HEAD_MULTIPLICATIONS", 1),
+        ):
             self.assert_fast_equals_plain(make_model(*model), make_batch())
 
     @parameterized.expand(MODELS)

@@ -5,9 +5,14 @@ from typing import Any
 
 import torch
 from torch.autograd.function import once_differentiable
+from torch.nn import functional as F
 
 from ...utils.onednn import matmul, suits_onednn, transposed
 from .ops import TrainingOps
+
+
+# From this size on, taking the heads one by one costs no time. It lets oneDNN multiply, and dropout keep less.
+MIN_HEAD_MULTIPLICATIONS = 2**24
 
 
 def sample_dropped(count: int, size: int, p: float) -> list[torch.Tensor]:
@@ -42,7 +47,7 @@ def _gain(p: float) -> float:
     return 1 / (1 - p) if p < 1 else 0.0
 
 
-class _Linear(torch.autograd.Function):
+class _OneDnnLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
         ctx.save_for_backward(inputs, weight)
@@ -62,7 +67,8 @@ class _Linear(torch.autograd.Function):
 class _RMSNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
-        scale = torch.linalg.vector_norm(inputs, dim=1, keepdim=True).square_().div_(len(weight)).add_(eps).rsqrt_()
+        norms = torch.linalg.vector_norm(inputs, dim=1, keepdim=True)
+        scale = torch.full_like(norms, eps).addcmul_(norms, norms, value=1 / len(weight)).rsqrt_()
         ctx.save_for_backward(inputs, weight, scale)
         return (inputs * scale).mul_(weight)
 
@@ -71,10 +77,10 @@ class _RMSNorm(torch.autograd.Function):
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         inputs, weight, scale = ctx.saved_tensors
         # torch has a fused CPU kernel for LayerNorm only. Given a mean of zero, it differs by one term.
-        grad_inputs, grad_weight, _ = torch.ops.aten.native_layer_norm_backward(
+        grad_inputs, grad_weight, _ = torch.ops.aten.native_layer_norm_backward.default(
             grad, inputs, weight.shape, torch.zeros_like(scale), scale, weight, None, [True, True, False]
         )
-        return grad_inputs.add_((grad @ weight)[:, None] * scale, alpha=1 / len(weight)), grad_weight, None
+        return grad_inputs.add_(grad.mv(weight).view_as(scale).mul_(scale), alpha=1 / len(weight)), grad_weight, None
 
 
 class _Dropout(torch.autograd.Function):
@@ -97,9 +103,7 @@ class _ReluDropout(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: torch.Tensor, p: float) -> torch.Tensor:
         ctx.gain = _gain(p)
-        inputs.relu_()
-        if p:
-            _zero_(inputs.mul_(ctx.gain), *sample_dropped(1, inputs.numel(), p))
+        _zero_(inputs.relu_().mul_(ctx.gain), *sample_dropped(1, inputs.numel(), p))
         ctx.mark_dirty(inputs)
         ctx.save_for_backward(inputs)
         return inputs
@@ -107,33 +111,22 @@ class _ReluDropout(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        grad = torch.ops.aten.threshold_backward(grad, *ctx.saved_tensors, 0)
-        return grad if ctx.gain == 1 else grad.mul_(ctx.gain), None
+        return torch.ops.aten.threshold_backward.default(grad, *ctx.saved_tensors, 0).mul_(ctx.gain), None
 
 
-class _Tiling:
-    """Cuts tensors of shape `(batch, heads, ...)` into one matrix per head if those are large, and else not at all."""
-
-    def __init__(self, query: torch.Tensor, key: torch.Tensor) -> None:
-        self.batch_size, self.heads, length, head_dim = query.shape
-        self.is_by_head = suits_onednn(query, length * key.shape[2] * head_dim)
-        self.count = self.batch_size * self.heads if self.is_by_head else 1
-
-    def split(self, tensor: torch.Tensor | None) -> list[Any]:
-        if tensor is None or not self.is_by_head:
-            return [tensor] * self.count
-        # The examples of one head follow each other, because they share its bias.
-        return [
-            tile for head in tensor.expand(self.batch_size, self.heads, -1, -1).unbind(1) for tile in head.unbind()
-        ]
-
-    def join(self, tiles: list[torch.Tensor], transpose: bool = False) -> torch.Tensor:
-        joined = torch.stack(tiles).unflatten(0, (self.heads, -1)) if self.is_by_head else tiles[0]
-        joined = transposed(joined) if transpose else joined
-        return joined.transpose(0, 1) if self.is_by_head else joined
+def _by_head(states: torch.Tensor | None, like: torch.Tensor) -> list[Any]:
+    """A matrix for each head of each example of `like`. The examples of a head follow each other: they share a bias."""
+    if states is None:
+        return [None] * like.shape[:2].numel()
+    return [matrix for head in states.expand(*like.shape[:2], -1, -1).unbind(1) for matrix in head.unbind()]
 
 
-class _Attention(torch.autograd.Function):
+def _joined(matrices: list[torch.Tensor], like: torch.Tensor, transpose: bool = False) -> torch.Tensor:
+    heads = torch.stack(matrices).unflatten(0, (like.shape[1], -1))
+    return (transposed(heads) if transpose else heads).transpose(0, 1)
+
+
+class _AttentionByHead(torch.autograd.Function):
     """One head's scores stay in the cache from the first product to the last."""
 
     @staticmethod
@@ -146,35 +139,34 @@ class _Attention(torch.autograd.Function):
         key_mask: torch.Tensor | None,
         p: float,
     ) -> torch.Tensor:
-        query, key = query.contiguous(), key.contiguous()
-        value = value.contiguous() if not p else value.clone(memory_format=torch.contiguous_format).mul_(_gain(p))
-        tiling = _Tiling(query, key)
-        tile_size = query.shape[:3].numel() * key.shape[2] // tiling.count
-        all_dropped: list[Any] = sample_dropped(tiling.count, tile_size, p) if p else [None] * tiling.count
+        ctx.gain, count = _gain(p), query.shape[:2].numel()
+        query, key, value = query.contiguous(), key.contiguous(), value.contiguous() * ctx.gain
+        all_dropped: list[Any] = sample_dropped(count, query.shape[2] * key.shape[2], p) if p else [None] * count
 
         outputs, all_weights = [], []
-        tiles = map(tiling.split, (query, key.mT, value, bias, key_mask))
-        for queries, keys, values, biases, mask, dropped in zip(*tiles, all_dropped):
+        heads = (_by_head(each, query) for each in (query, key.mT, value, bias, key_mask))
+        for queries, keys, values, biases, mask, dropped in zip(*heads, all_dropped):
             scores = matmul(queries, keys, add=biases)
             weights = (scores if mask is None else scores.add_(mask)).softmax(-1)
             all_weights.append(weights)
             outputs.append(matmul(weights if dropped is None else _zero_(scores.copy_(weights), dropped), values))
         ctx.save_for_backward(query, key, value, *all_weights, *all_dropped)
-        ctx.tiling, ctx.gain = tiling, _gain(p)
-        return tiling.join(outputs)
+        return _joined(outputs, query)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        tiling, (query, key, value, *saved) = ctx.tiling, ctx.saved_tensors
+        query, key, value, *saved = ctx.saved_tensors
         grad_bias = query.new_zeros(1, *query.shape[1:3], key.shape[2]) if ctx.needs_input_grad[3] else None
-        grad = grad.contiguous()
+        grad, count = grad.contiguous(), len(saved) // 2
 
         # The gradients of keys and values are computed transposed, so that no matrix of scores has to be.
         grad_queries, grad_keys, grad_values = [], [], []
-        tiles = map(tiling.split, (transposed(query), key, value.mT, grad, transposed(grad), grad_bias))
+        heads = (
+            _by_head(each, query) for each in (transposed(query), key, value.mT, grad, transposed(grad), grad_bias)
+        )
         for queries_t, keys, values_t, grads, grads_t, grad_biases, weights, dropped in zip(
-            *tiles, saved[: tiling.count], saved[tiling.count :]
+            *heads, saved[:count], saved[count:]
         ):
             grad_values.append(matmul(grads_t, weights if dropped is None else _zero_(weights.clone(), dropped)))
             grad_weights = matmul(grads, values_t)
@@ -184,15 +176,16 @@ class _Attention(torch.autograd.Function):
             grad_queries.append(matmul(grad_scores, keys))
             grad_keys.append(matmul(queries_t, grad_scores))
             if grad_biases is not None:
-                grad_biases += grad_scores if tiling.is_by_head else grad_scores.sum(0)
-        grad_key, grad_value = tiling.join(grad_keys, transpose=True), tiling.join(grad_values, transpose=True)
-        return tiling.join(grad_queries), grad_key, grad_value.mul_(ctx.gain), grad_bias, None, None
+                grad_biases += grad_scores
+        grad_key, grad_value = (_joined(each, query, transpose=True) for each in (grad_keys, grad_values))
+        return _joined(grad_queries, query), grad_key, grad_value.mul_(ctx.gain), grad_bias, None, None
 
 
 class CpuTrainingOps(TrainingOps):
     @staticmethod
     def linear(inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-        return _Linear.apply(inputs, weight)
+        is_faster = suits_onednn(inputs, len(inputs) * weight.numel())
+        return _OneDnnLinear.apply(inputs, weight) if is_faster else F.linear(inputs, weight)
 
     @staticmethod
     def rms_norm(inputs: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
@@ -204,7 +197,7 @@ class CpuTrainingOps(TrainingOps):
 
     @classmethod
     def relu_dropout(cls, inputs: torch.Tensor, p: float) -> torch.Tensor:
-        return _ReluDropout.apply(inputs, p)
+        return _ReluDropout.apply(inputs, p) if p else inputs.relu_()
 
     @staticmethod
     def attention(
@@ -215,4 +208,12 @@ class CpuTrainingOps(TrainingOps):
         key_mask: torch.Tensor | None,
         p: float,
     ) -> torch.Tensor:
-        return _Attention.apply(query, key, value, bias, key_mask, p)
+        if bias is None and not p:
+            # torch's fused kernel has no dropout, and gives a bias no gradient.
+            return TrainingOps.attention(query, key, value, bias, key_mask, p)
+        if query.shape[2:].numel() * key.shape[2] >= MIN_HEAD_MULTIPLICATIONS:
+            return _AttentionByHead.apply(query, key, value, bias, key_mask, p)
+        scores = query @ key.mT
+        for term in (bias, key_mask):
+            scores = scores if term is None else scores.add_(term)
+        return CpuTrainingOps.dropout(scores.softmax(-1), p) @ value

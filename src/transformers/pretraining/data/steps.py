@@ -12,7 +12,7 @@ from tqdm.auto import trange
 
 from ...trainer_resume.data.randomness import preserved_globals
 from ..distributed.signals import outlive_signals
-from ..objectives.base import Objective, make_arrays
+from ..objectives.base import Objective
 from .lanes import Cursor, LaneReader, LaneRows
 from .outages import StreamDown
 
@@ -122,14 +122,13 @@ class StepExamples(IterableDataset):
     def _corrupt(self, rows: dict[int, np.ndarray], epoch: int, start: int) -> dict[tuple[int, int], Example]:
         order = self.order
         groups = math.gcd(order.step_rows, 2 ** max((order.step_rows // _GROUP_ROWS).bit_length() - 1, 0))
-        tasks = {
-            group: order.objective.choose(np.random.default_rng([order.seed, _TASK, order.salt, epoch, start + group]))
-            for group in {place % groups for place in rows}
-        }
         examples = {}
-        for place, row in rows.items():
-            generator = np.random.default_rng([order.seed, _NOISE, order.salt, epoch, place])
-            examples[place % groups, place] = make_arrays(tasks[place % groups], np.array([row], np.int64), generator)
+        for group in dict.fromkeys(place % groups for place in rows):
+            task = order.objective.choose(np.random.default_rng([order.seed, _TASK, order.salt, epoch, start + group]))
+            places = [place for place in rows if place % groups == group]
+            generators = [np.random.default_rng([order.seed, _NOISE, order.salt, epoch, place]) for place in places]
+            made = task._corrupt_each([rows[place] for place in places], generators)
+            examples |= {(group, place): example for place, example in zip(places, made)}
         return examples
 
 

@@ -50,6 +50,12 @@ class Objective(ABC):
         stands in its token's place, and a causal model shifts them itself.
         """
 
+    def _corrupt_each(
+        self, rows: list[np.ndarray], generators: list[np.random.Generator]
+    ) -> list[dict[str, np.ndarray]]:
+        """For training: each of `rows` as a batch of one, with the noise of its own generator."""
+        return [make_arrays(self, np.array([row], np.int64), each) for row, each in zip(rows, generators)]
+
     def choose(self, generator: np.random.Generator) -> "Objective":
         """Training corrupts each row alone. What a group of rows should have in common, such as a task, is drawn here."""
         return self

@@ -13,6 +13,17 @@ from .base import Objective
 from .blanks import fill_blanks, fill_parts
 
 
+class _ByRow:
+    """A generator for `draw_spans` that gives each of some equally long rows the numbers of its own generator."""
+
+    def __init__(self, generators: list[np.random.Generator]) -> None:
+        self.generators = generators
+
+    def random(self, shape: tuple[int, int]) -> np.ndarray:
+        """There is a column for the kept runs of each row, and then one for the masked runs of each."""
+        return np.stack([each.random((shape[0], 2)) for each in self.generators], -1).reshape(shape)
+
+
 class SpanCorruption(Objective):
     """Hides spans of the text behind sentinels, as `collator` does."""
 
@@ -30,13 +41,22 @@ class SpanCorruption(Objective):
         self.collator.check_length(raw)
         return raw, labels
 
-    def _with(self, generator: np.random.Generator) -> DataCollatorForT5MLM:
+    def _with(self, generator: Any) -> DataCollatorForT5MLM:
         collator = copy.copy(self.collator)
         collator.generator = generator
         return collator
 
     def corrupt(self, rows: np.ndarray, generator: np.random.Generator) -> dict[str, Any]:
         return self._with(generator).numpy_call(list(rows))
+
+    def _corrupt_each(
+        self, rows: list[np.ndarray], generators: list[np.random.Generator]
+    ) -> list[dict[str, np.ndarray]]:
+        if self.collator.random_roll or type(self).corrupt is not SpanCorruption.corrupt:
+            return super()._corrupt_each(rows, generators)
+        # The same examples as one by one, in a fraction of the time.
+        batch = self._with(_ByRow(generators)).numpy_call(rows)
+        return [{name: each[index, None] for name, each in batch.items()} for index in range(len(rows))]
 
     def is_text(self, labels: torch.Tensor) -> torch.Tensor:
         # A sentinel may be a byte of text too, so only the one that is due next in its row is taken for a sentinel.
