@@ -106,6 +106,43 @@ class StepCheckTest(RehearsalCase):
         self.assertEqual((self.step_taken(), self.steps), ("fast", [1, 2]))
 
 
+class Waits(TorchDispatchMode, TrainerCallback):
+    """Notes the second step's operations up to the optimizer's. A GPU would be waited for in those that are `found`."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = set()
+
+    def on_step_begin(self, args, state, control, **kwargs):
+        if state.global_step == 1:
+            self.__enter__()
+
+    def on_pre_optimizer_step(self, args, state, control, **kwargs):
+        if state.global_step == 1:
+            self.__exit__(None, None, None)
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.seen.add(function)
+        return function(*args, **kwargs or {})
+
+    @property
+    def found(self):
+        return [
+            each
+            for each in self.seen
+            if {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(each.tags)
+        ]
+
+
+class WaitingTest(RehearsalCase):
+    @parameterized.expand([("t5", "span"), ("v1_1", "ul2"), ("umt5", "bart")])
+    def test_t5s_default_step_reads_no_value(self, family, objective):
+        waits = Waits()
+        self.step_taken(callbacks=[waits], **FAMILIES[family], objective=objective)
+        self.assertIn(torch.ops.aten.mm.default, waits.seen)
+        self.assertEqual(waits.found, [])
+
+
 class AtTheStart(TrainerCallback):
     def __init__(self, action):
         self.on_train_begin = lambda *_, **__: action()

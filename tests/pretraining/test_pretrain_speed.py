@@ -9,7 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from tests.pretraining.families_helper import MASKED, STACKS
 from tests.pretraining.pretrain_helper import SHORT, WIDE, PretrainCase, read, weights
-from transformers import AutoConfig, AutoModelForSeq2SeqLM, optimization_muon
+from transformers import AutoConfig, AutoModelForSeq2SeqLM, TrainingArguments, optimization_muon
 from transformers.pretraining.families import family_of
 from transformers.pretraining.model.config import override
 from transformers.pretraining.model.operations import COUNTED_TYPES, Operations, operations_of, peak_of
@@ -130,3 +130,13 @@ class GpuDefaultsTest(TestCasePlus):
         values = {"use_cpu": False, "data_order": "portable", "objective": "span"}
         changes = [{}, {"use_cpu": True}, {"data_order": "trainer"}, {"transform": "a:b"}, {"objective": "a:B"}]
         self.assertEqual([hardware.default_workers(values | each, ()) for each in changes], [2, 0, 0, 0, 0])
+
+    def test_torch_can_still_say_whether_tf32_is_on(self):
+        self.addCleanup(setattr, torch.backends, "fp32_precision", "none")
+        self.addCleanup(torch.set_float32_matmul_precision, "highest")
+        self.enterContext(patch.object(hardware, "is_torch_tf32_available", return_value=True))
+        self.enterContext(patch("transformers.training_args.is_torch_tf32_available", return_value=True))
+        for tf32, precision in [(True, "high"), (False, "highest")]:
+            TrainingArguments(self.get_auto_remove_tmp_dir(), tf32=hardware.for_this_machine({"tf32": tf32})["tf32"])
+            self.assertEqual(torch.get_float32_matmul_precision(), precision)
+            self.assertEqual(torch.backends.cuda.matmul.allow_tf32, tf32)

@@ -56,7 +56,11 @@ def for_this_machine(flags: Flags) -> Flags:
     flags = deepcopy(flags)
     if flags.get("prepare_only"):
         flags = without(flags, _DEVICE_FLAGS) | {"use_cpu": True}
-    return hardware_defaults(flags) | flags
+    flags = hardware_defaults(flags) | flags
+    if flags["tf32"] is not None and is_torch_tf32_available():
+        # `TrainingArguments` sets only torch's newer switch. Reading the older one, as the compiler does, would then raise.
+        torch.set_float32_matmul_precision("high" if flags["tf32"] else "highest")
+    return flags
 
 
 def for_processes(values: Flags, processes: int, share_a_disk: bool) -> Flags:

@@ -11,7 +11,6 @@ import torch
 from ...loss.loss_chunked import IGNORE_INDEX
 from ...training_args import TrainingArguments
 from ...utils.compile_or_eager import CompileOrEager
-from ...utils.import_utils import enable_tf32
 from ..model.short_head import use_short_head
 from ..settings.flags import LIVE_OVERRIDES
 
@@ -88,8 +87,8 @@ class StepCheck:
         few = [_outer_rows(batch) for batch in self.batches]
         with self._stand_in(0.0, torch.float32) as model, ExitStack() as afterwards:
             if self.args.tf32:
-                enable_tf32(False)
-                afterwards.callback(enable_tf32, True)
+                torch.set_float32_matmul_precision("highest")
+                afterwards.callback(torch.set_float32_matmul_precision, "high")
             exacts = [self._outcome(model, batch, None) for batch in few]
             afterwards.close()
             usuals = (self._outcome(model.to(self.weight_dtype), batch, self.mixed_dtype) for batch in few)
