@@ -1,5 +1,6 @@
 """A GPU's defaults, on the CPU."""
 
+import multiprocessing
 import sys
 from unittest.mock import patch
 
@@ -141,6 +142,22 @@ class WaitingTest(RehearsalCase):
         self.step_taken(callbacks=[waits], **FAMILIES[family], objective=objective)
         self.assertIn(torch.ops.aten.mm.default, waits.seen)
         self.assertEqual(waits.found, [])
+
+
+class WorkersTest(PretrainCase):
+    def test_they_are_forked_whatever_pythons_default_is(self):
+        self.addCleanup(
+            multiprocessing.set_start_method, multiprocessing.get_start_method(allow_none=True), force=True
+        )
+        multiprocessing.set_start_method("forkserver", force=True)
+        kinds, callback = set(), TrainerCallback()
+        before = set(multiprocessing.active_children())
+        callback.on_step_end = lambda *_, **__: kinds.update(
+            map(type, set(multiprocessing.active_children()) - before)
+        )
+        with gpu_defaults(workers=1):
+            self.train(callbacks=[callback], max_steps=2)
+        self.assertEqual(kinds, {multiprocessing.context.ForkProcess})
 
 
 class AtTheStart(TrainerCallback):

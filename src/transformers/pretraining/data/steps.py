@@ -122,7 +122,7 @@ class StepExamples(IterableDataset):
     def _corrupt(self, rows: dict[int, np.ndarray], epoch: int, start: int) -> dict[tuple[int, int], Example]:
         order = self.order
         groups = math.gcd(order.step_rows, 2 ** max((order.step_rows // _GROUP_ROWS).bit_length() - 1, 0))
-        examples = {}
+        examples: dict[tuple[int, int], Example] = {}
         for group in dict.fromkeys(place % groups for place in rows):
             task = order.objective.choose(np.random.default_rng([order.seed, _TASK, order.salt, epoch, start + group]))
             places = [place for place in rows if place % groups == group]

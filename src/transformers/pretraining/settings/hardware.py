@@ -1,7 +1,7 @@
 """The defaults that follow from the machine. They are chosen anew at each start, and never recorded."""
 
-import multiprocessing
 import os
+import sys
 from collections.abc import Collection
 from copy import deepcopy
 
@@ -44,8 +44,8 @@ def default_workers(values: Flags, objects: Collection[str]) -> int:
     is_own = {"transform", "objective", "train_dataset"} & set(objects) or values.get("transform")
     if not torch.cuda.is_available() or values["use_cpu"] or values["data_order"] != "portable":
         return 0
-    # Otherwise each worker would run the user's script again.
-    if is_own or values["objective"] not in OBJECTIVES or multiprocessing.get_all_start_methods()[0] != "fork":
+    # Only there is it safe to fork them.
+    if is_own or values["objective"] not in OBJECTIVES or sys.platform != "linux":
         return 0
     cores = len(psutil.Process().cpu_affinity()) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     return max(min(cores - 1, _MOST_WORKERS), 0)

@@ -130,7 +130,10 @@ def make_settings(given: Flags, values: Flags, objects: Collection[str], model_t
     """From the flags that are `given`, and their `values` with all defaults. Refuses those that cannot work together."""
     check_combinations(given, values, objects, model_type)
     # A `forward` of one's own need not name its arguments.
-    values = {"dataloader_num_workers": default_workers(values, objects), "remove_unused_columns": False} | values
+    values = {"remove_unused_columns": False, **values}
+    if "dataloader_num_workers" not in values and (workers := default_workers(values, objects)):
+        # Started in another way, as Python 3.14 would, each would run the user's script again.
+        values = {"dataloader_num_workers": workers, "dataloader_multiprocessing_context": "fork", **values}
     if (
         values.get("streaming")
         and values["data_order"] == "trainer"
