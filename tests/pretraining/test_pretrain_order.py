@@ -150,10 +150,13 @@ def examples_by_step(order, processes, batch_size, workers):
 
 class OrderTest(PretrainCase):
     def rows_trained(self, **flags):
-        rows, corrupt = [], steps.make_arrays
-        with patch.object(
-            steps, "make_arrays", lambda task, row, rng: rows.append(row.tobytes()) or corrupt(task, row, rng)
-        ):
+        rows, corrupt = [], steps.StepExamples._corrupt
+
+        def noted(examples, by_place, *args):
+            rows.extend(row.tobytes() for row in by_place.values())
+            return corrupt(examples, by_place, *args)
+
+        with patch.object(steps.StepExamples, "_corrupt", noted):
             self.train(**flags)
         return rows
 

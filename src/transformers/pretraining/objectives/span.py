@@ -9,7 +9,7 @@ import torch
 
 from ...data.denoising.collator_t5 import DataCollatorForT5MLM
 from ...data.denoising.spans import compute_input_and_target_lengths
-from .base import Objective
+from .base import Objective, make_arrays
 from .blanks import fill_blanks, fill_parts
 
 
@@ -41,7 +41,7 @@ class SpanCorruption(Objective):
         self.collator.check_length(raw)
         return raw, labels
 
-    def _with(self, generator: Any) -> DataCollatorForT5MLM:
+    def _with(self, generator: np.random.Generator) -> DataCollatorForT5MLM:
         collator = copy.copy(self.collator)
         collator.generator = generator
         return collator
@@ -55,7 +55,8 @@ class SpanCorruption(Objective):
         if self.collator.random_roll or type(self).corrupt is not SpanCorruption.corrupt:
             return super()._corrupt_each(rows, generators)
         # The same examples as one by one, in a fraction of the time.
-        batch = self._with(_ByRow(generators)).numpy_call(rows)
+        by_row: Any = _ByRow(generators)
+        batch = make_arrays(self, np.array(rows, np.int64), by_row)
         return [{name: each[index, None] for name, each in batch.items()} for index in range(len(rows))]
 
     def is_text(self, labels: torch.Tensor) -> torch.Tensor:
