@@ -249,6 +249,12 @@ class FamiliesTest(PretrainCase):
         self.check_sharded([("v1_1", "ul2"), ("umt5", "bart"), ("longt5", "span"), ("t5gemma", "prefix_lm")])
 
     @slow
+    def test_a_batch_that_is_shorter_than_longt5s_global_block_in_one_process(self):
+        flags = PORTABLE | FAMILIES["longt5"] | {"objective": "prefix_lm", "per_device_train_batch_size": 1}
+        results = on_ranks(2, run_as_on_gpus, [flags, flags | {"fsdp": True, "output_dir": "sharded"}])[0]
+        self.assertEqual([len(steps) for steps, _ in results], [6, 6])
+
+    @slow
     def test_masked_and_causal_models_train_and_resume_sharded(self):
         self.check_sharded([("big_bird", "mlm"), ("llama", "causal_lm")])
 

@@ -170,11 +170,16 @@ def family_of(model_type: str) -> Family:
     return FAMILIES.get(model_type) or next(fitting, OTHERS[0])
 
 
+def skips_for_short_batches(model: Any) -> bool:
+    """LongT5's global position bias gets no gradient from a batch that is shorter than one global block."""
+    return getattr(model.config, "encoder_attention_type", None) == "transient-global"
+
+
 def finds_idle_weights(model: Any, model_type: str) -> bool | None:
     """Whether DDP has to search for weights that got no gradient, or `None` if that is not known."""
     family = family_of(model_type)
     is_known = type(model).__module__.startswith("transformers.models.") and (family is T5 or family.head)
-    return family.has_idle_weights or (False if is_known else None)
+    return family.has_idle_weights or skips_for_short_batches(model) or (False if is_known else None)
 
 
 def library_type(config_class: type | None, default: str = "t5") -> str:

@@ -33,7 +33,7 @@ from ..data.steps import RowOrder
 from ..data.trainer_order import ObjectiveCollator
 from ..distributed.fsdp import await_unused_weights, own_class, save_description, set_up_fsdp, whole_weights
 from ..distributed.signals import Preempted, Signals, outlive_signals
-from ..families import FAMILIES
+from ..families import FAMILIES, skips_for_short_batches
 from ..folder.names import PLOT_NAME, checkpoint_name, files_in
 from ..folder.record import RunRecord
 from ..folder.uploads import Uploads
@@ -236,7 +236,8 @@ class PretrainingTrainer(DenoisingTrainer):
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
         prepared = super()._prepare_for_training(*args, **kwargs)
         is_plain = own_class(self.given_model).__module__.startswith("transformers.models.")
-        await_unused_weights(self.model, is_plain and self.plan.model_type in FAMILIES)
+        is_known = is_plain and self.plan.model_type in FAMILIES and not skips_for_short_batches(self.given_model)
+        await_unused_weights(self.model, is_known)
         return prepared
 
     def _init_training_state(
