@@ -195,7 +195,6 @@ def pretrain(page, words, run):
     steps = 2 + int(value_of("--max_steps", words, 0)) // 2000 % 8
     is_timed = "--max_minutes" in words
     tiny = ["--max_minutes", "0.001"] if is_timed else [] if only_scores else ["--max_steps", str(steps)]
-    steps = 1 if is_timed else steps
     if not (resumed or only_scores):
         tiny += ["--max_seq_length", "32", "--max_eval_samples", "8", "--disable_tqdm", "true"]
     if family := STACKS.get(value_of("--model_type", words)):
@@ -219,7 +218,9 @@ def pretrain(page, words, run):
     if only_scores:
         assert not (output / "model.safetensors").exists()
     else:
-        assert json.loads((output / "trainer_state.json").read_bytes())["global_step"] == steps
+        state = json.loads((output / "trainer_state.json").read_bytes())
+        # How many steps fit into a time depends on the machine.
+        assert state["global_step"] == (state["max_steps"] if is_timed else steps) > 0
         trust = {"trust_remote_code": "--model_class" in words}
         kind = family_of(saved_type(json.loads((output / "config.json").read_bytes()))).architecture
         model = kind.auto_class.from_pretrained(output, **trust)

@@ -95,16 +95,16 @@ class ProcessesTest(ProcessesCase):
 
     def test_two_processes_agree_on_a_size_and_a_number_of_steps_and_all_save_on_ctrl_c(self):
         timed = {"max_steps": None, "max_minutes": 0.001, "config_overrides": None, "model_type": "t5", "size": "auto"}
-        counted = timed | {"max_minutes": None, "max_steps": 1, "size": "tiny"}
         runs = {"plain": {}, "sharded": {"fsdp": True, "streaming": True}}
-        commands = [
-            flags | each | {"output_dir": f"{name}-{index}"}
-            for name, flags in runs.items()
-            for index, each in enumerate((timed, counted))
+        commands = [flags | timed | {"output_dir": f"{name}-0"} for name, flags in runs.items()]
+        *ended, interrupted = self.on(2, *commands, {"signal_at": 3, "signal": signal.SIGINT})
+        self.assertEqual(([status for _, status in ended], interrupted), ([0, 0], ([1, 2, 3], 130)))
+        # How many steps fit into the time depends on the machine.
+        counted = [
+            flags | {"max_minutes": None, "max_steps": len(steps), "size": "tiny", "output_dir": f"{name}-1"}
+            for flags, name, (steps, _) in zip(commands, runs, ended)
         ]
-        self.assertEqual(
-            self.on(2, *commands, {"signal_at": 3, "signal": signal.SIGINT}), [([1], 0)] * 4 + [([1, 2, 3], 130)]
-        )
+        self.on(2, *counted)
         for name in runs:
             self.assert_same_model(f"{name}-0", f"{name}-1", 0)
         self.assertTrue(Path("out/checkpoint-3/model.safetensors").exists())
