@@ -136,6 +136,11 @@ class ContinuedModelTest(PretrainCase):
         self.assertEqual(len(set().union(*seen)), 18)
         self.assertEqual(batches("out", **flags | {"output_dir": "again"}, data_seed=42), seen[0])
 
+    def test_a_score_alone_keeps_the_data_seed(self):
+        self.train()
+        self.call("out", train_file="corpus.txt", do_eval=True, use_cpu=True, max_eval_samples=4, output_dir="score")
+        self.assertIsNone(read("score/run_flags.json")["plan"].get("data_seed"))
+
     def test_its_resume_is_exact_and_the_rate_falls_only_once(self):
         self.train(optim="muon")
         flags = SHORT | {"train_file": "corpus.txt"}
