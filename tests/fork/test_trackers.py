@@ -12,13 +12,14 @@ import nbformat
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.pretraining.pretrain_helper import FLAGS, PretrainCase
+from tests.finetuning.finetune_helper import FinetuneCase
+from tests.pretraining.pretrain_helper import FLAGS, PretrainCase, read
 
 
 SECRETS = {"hub_token": "hf_" + "towrite" * 5, "token": "hf_" + "toread" * 5}
 
 
-class TrackerCase(PretrainCase):
+class TrackerCase(FinetuneCase):
     def two_runs_and_a_resume(self, tracker):
         """The first is killed after step 5, and goes on from step 4. Both have one name."""
         flags = {"report_to": tracker, "run_name": "mine", "objective": "ul2", **SECRETS}
@@ -28,6 +29,15 @@ class TrackerCase(PretrainCase):
             self.train(**flags, kill_at=6)
             self.train(**flags)
             self.train(**flags, seed=1, output_dir="other")
+
+    def four_fine_tunings_and_a_resume(self, tracker):
+        """Two calls of two seeds each. The second training is killed after step 5, and goes on from step 4."""
+        flags = {"report_to": tracker, "run_name": "mine", "seeds": 2, "max_steps": 6, "save_steps": 2}
+        flags["token"] = SECRETS["token"]
+        with patch.object(sys, "argv", ["finetune", "--token", SECRETS["token"]]):
+            self.finetune(**flags, kill_in=2, kill_at=6)
+            self.finetune(**flags)
+            self.finetune(**flags, overwrite_output_dir=True)
 
     def assert_no_secret(self):
         written = b"".join(path.read_bytes() for path in Path().rglob("*") if path.is_file())
@@ -44,6 +54,19 @@ class TensorBoardTest(TrackerCase):
             self.assertEqual([each.step for each in events.Scalars("eval/loss")], [6])
             flags = json.loads(events.Tensors("flags/text_summary")[-1].tensor_proto.string_val[0])
             self.assertEqual((flags["train_file"], flags["objective"]), (["corpus.txt"], "ul2"))
+        self.assert_no_secret()
+
+    def test_each_fine_tuning_keeps_its_curve_and_its_score(self):
+        self.four_fine_tunings_and_a_resume("tensorboard")
+        scores, found = read("tuned/all_results.json")["validation_scores"], []
+        for logs in Path("tuned/runs").iterdir():
+            events = EventAccumulator(str(logs)).Reload()
+            self.assertEqual([each.step for each in events.Scalars("train/loss")], [1, 2, 3, 4, 5, 6])
+            flags = json.loads(events.Tensors("flags/text_summary")[-1].tensor_proto.string_val[0])
+            (score,) = events.Scalars("eval/score")
+            self.assertAlmostEqual(score.value, scores[flags["seed"] - 42], places=4)
+            found.append(flags["seed"])
+        self.assertEqual(sorted(found), [42, 42, 43, 43])
         self.assert_no_secret()
 
     def test_a_score_is_logged_in_its_own_folder(self):
@@ -64,18 +87,30 @@ class WandbTest(TrackerCase):
         self.wandb = wandb
         self.addCleanup(wandb.teardown)
 
-    def test_a_run_has_one_id_with_its_flags_and_its_final_scores(self):
-        self.two_runs_and_a_resume("wandb")
+    def logs_by_id(self):
         self.assertIsNone(self.wandb.run)
         self.wandb.teardown()
         logs = {}
         for path in Path("wandb").glob("offline-run-*/*.wandb"):
             logs[path.name] = logs.get(path.name, b"") + path.read_bytes()
-        self.assertEqual(len(logs), 2)
+        return logs
+
+    def test_a_run_has_one_id_with_its_flags_and_its_final_scores(self):
+        self.two_runs_and_a_resume("wandb")
+        self.assertEqual(len(logs := self.logs_by_id()), 2)
         for content in logs.values():
             for wanted in (b"corpus.txt", b'"ul2"', b"eval/loss", b"mine"):
                 self.assertIn(wanted, content)
             self.assertNotIn(b"Held-out", content)
+        self.assert_no_secret()
+
+    def test_each_fine_tuning_has_one_id(self):
+        self.four_fine_tunings_and_a_resume("wandb")
+        self.assertEqual(len(logs := self.logs_by_id()), 4)
+        for content in logs.values():
+            for wanted in (b"train.jsonl", b"train/loss", b"eval/score", b"mine"):
+                self.assertIn(wanted, content)
+            self.assertNotIn(b"test/loss", content)
         self.assert_no_secret()
 
     def test_a_run_of_the_users_own_is_used_and_left_open(self):
@@ -86,7 +121,8 @@ class WandbTest(TrackerCase):
 
 
 class TrackioTest(TrackerCase):
-    def test_a_run_has_one_name_with_its_flags_and_its_final_scores(self):
+    def test_a_run_or_a_fine_tuning_has_one_name_with_its_flags_and_its_final_scores(self):
+        # trackio reads that only once in a process, so this is one test.
         self.enterContext(patch.dict(os.environ, TRACKIO_DIR=str(self.folder / "trackio")))
         from trackio import SQLiteStorage, utils
 
@@ -102,6 +138,13 @@ class TrackioTest(TrackerCase):
             self.assertEqual({each["train/global_step"] for each in logs if "train/loss" in each}, {*range(1, 7)})
             self.assertEqual(sum("eval/loss" in each for each in logs), 1)
             self.assertEqual((flags["train_file"], flags["objective"]), (["corpus.txt"], "ul2"))
+
+        self.four_fine_tunings_and_a_resume("trackio")
+        self.assertEqual(len(names := set(SQLiteStorage.get_runs("huggingface")) - {first, second}), 4)
+        for name in names:
+            logs = SQLiteStorage.get_logs("huggingface", name)
+            self.assertEqual({each["train/global_step"] for each in logs if "train/loss" in each}, {*range(1, 7)})
+            self.assertEqual(sum("eval/score" in each for each in logs), 1)
         self.assert_no_secret()
 
 

@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 from ..modeling_utils import PreTrainedModel
 from ..pretraining.console import say, tolerant_console, warn
@@ -17,7 +18,7 @@ from ..pretraining.distributed.launch import launch_processes
 from ..pretraining.folder.code_digest import CodeDigest, unchanged_by_use
 from ..pretraining.folder.full_disk import explain_full_disk
 from ..pretraining.folder.input_digests import InputDigests
-from ..pretraining.folder.names import TRIAL_PREFIX, WORK_NAME, cache_folder
+from ..pretraining.folder.names import WORK_NAME, cache_folder
 from ..pretraining.folder.record import RunRecord
 from ..pretraining.folder.run_folder import RunFolder
 from ..pretraining.model.carried_code import carry_code
@@ -134,13 +135,11 @@ def _run(
 
         # Train and publish
         if record.stage != "finished":
-            stem = (
-                folder.work / f"{TRIAL_PREFIX}{digest(sorted(record.flags.items()), sorted(record.contents.items()))}"
-            )
             cleanup.callback(logging.set_tqdm_hook, logging.set_tqdm_hook(_without_a_bar))
-            trials = Trials(stem, for_this_machine(plan), task, partial(new_model, saved, task), processes, callbacks)
+            start = partial(new_model, saved, task)
+            trials = Trials(folder, record, for_this_machine(plan), task, start, processes, callbacks)
             try:
-                _train_and_publish(trials, first_rate(plan, config), folder, record, counts)
+                _train_and_publish(trials, first_rate(plan, config), counts)
             except Exception as error:
                 if explained := explain_full_disk(error, folder.path, cache_folder(flags.get("cache_dir"))):
                     raise explained from error
@@ -203,6 +202,7 @@ def _place(
         overwrote=bool(flags.get("overwrite_output_dir")),
         objects={name: name_of(each) for name, each in (saved.objects | tables).items() if each is not None},
         kind="finetuning",
+        tracked_as={"trials": uuid4().hex} if flags.get("report_to") else {},
     )
     folders: list[RunFolder] = []
 
@@ -227,10 +227,8 @@ def _place(
     return folders[0] if folders else RunFolder(path), record
 
 
-def _train_and_publish(
-    trials: Trials, first: float, folder: RunFolder, record: RunRecord, counts: Counter[str]
-) -> None:
-    plan, task = record.plan, trials.task
+def _train_and_publish(trials: Trials, first: float, counts: Counter[str]) -> None:
+    folder, record, plan, task = trials.folder, trials.record, trials.record.plan, trials.task
     seed: int = (declared_defaults() | plan)["seed"]
     say(f"Each training has {plan['max_steps']:,} steps of {plan['total_batch_size']:,} rows, with {plan['optim']}.")
     rate = plan.get("learning_rate")

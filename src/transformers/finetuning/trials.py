@@ -5,8 +5,9 @@ import math
 import shutil
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from copy import deepcopy
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,15 @@ from ..data.data_collator import DataCollatorWithPadding
 from ..pretraining.console import say
 from ..pretraining.distributed.group import Processes
 from ..pretraining.families import family_of_config
+from ..pretraining.folder.names import TRIAL_PREFIX, checkpoint_step
+from ..pretraining.folder.record import RunRecord
+from ..pretraining.folder.run_folder import RunFolder
 from ..pretraining.model.build import load_weights
 from ..pretraining.report.log_lines import Bars
+from ..pretraining.report.trackers import tracked
+from ..pretraining.settings.digests import digest
 from ..pretraining.settings.flags import Flags, part_of
+from ..pretraining.settings.schedule import steps_per_log
 from ..pretraining.training.callbacks import non_finite_guard
 from ..pretraining.training.parameter_groups import decay_position_biases, raise_least_scales, speed_up_embeddings
 from ..trainer import DEFAULT_PROGRESS_CALLBACK
@@ -55,12 +62,13 @@ class Trial:
 class Trials:
     """
     Attributes:
-        stem (`Path`): How the path of each one's folder begins. It changes with all that they depend on.
+        folder, record: Those of the run.
         new_model (`Callable`): Gives the model to start from.
         done (`dict`): Those that have been asked for, by their rate and seed.
     """
 
-    stem: Path
+    folder: RunFolder
+    record: RunRecord
     plan: Flags
     task: Task
     new_model: Callable[[], Any]
@@ -69,7 +77,9 @@ class Trials:
     done: dict[tuple[float, int], Trial] = field(default_factory=dict)
 
     def _folder(self, rate: float, seed: int) -> Path:
-        return self.stem.with_name(f"{self.stem.name}-{rate:g}-{seed}")
+        """Its name changes with all that the trial depends on."""
+        inputs = digest(sorted(self.record.flags.items()), sorted(self.record.contents.items()))
+        return self.folder.work / f"{TRIAL_PREFIX}{inputs}-{rate:g}-{seed}"
 
     def _kept(self, path: Path, compute: Callable[[], Any]) -> Any:
         if (text := self.processes.first(lambda: path.read_bytes() if path.is_file() else None)) is None:
@@ -89,7 +99,7 @@ class Trials:
         """Its predictions for the test rows."""
 
         def predict() -> list[str]:
-            trainer = self._trainer(self.model_of(trial), trial.rate, trial.seed)
+            trainer = self._trainer(self.model_of(trial), trial.rate, trial.seed, report_to="none")
             trainer.data_collator = DataCollatorWithPadding(self.task.tokenizer)
             return self._predict(trainer, "test")[0]
 
@@ -109,8 +119,10 @@ class Trials:
                 if path.is_dir() and (is_beaten or path.name != "model"):
                     shutil.rmtree(path)
 
-    def _trainer(self, model: Any, rate: float, seed: int) -> Any:
-        own = {"output_dir": str(self._folder(rate, seed)), "learning_rate": rate, "seed": seed}
+    def _trainer(self, model: Any, rate: float, seed: int, **own: Any) -> Any:
+        own |= {"output_dir": str(self._folder(rate, seed)), "learning_rate": rate, "seed": seed}
+        if self.record.tracked_as and "logging_steps" not in self.plan:
+            own["logging_steps"] = steps_per_log(self.plan["max_steps"])
         # A `forward` of one's own need not name its arguments.
         fixed = {"remove_unused_columns": False, "label_names": ["labels"]}
         own |= {"train_sampling_strategy": "sequential", "predict_with_generate": not self.task.classifies}
@@ -132,6 +144,15 @@ class Trials:
                 trainer.add_callback(Bars())
         return trainer
 
+    def _tracked(self, trainer: Any, step: int) -> AbstractContextManager[None]:
+        """For a tracker, each trial is a run."""
+        args, call = trainer.args, digest(self.record.tracked_as)
+        own = f"{call[:4]}-rate-{args.learning_rate:g}-seed-{args.seed}"
+        args.run_name = f"{args.run_name or self.folder.path.name}-{own}"
+        names = {"tensorboard": own, "wandb": digest(call, own), "trackio": args.run_name}
+        flags = self.record.plan | {"learning_rate": args.learning_rate, "seed": args.seed}
+        return tracked(trainer, replace(self.record, plan=flags, tracked_as=names), self.folder.path, step, self.plan)
+
     def _train(self, rate: float, seed: int) -> Trial:
         folder, start = self._folder(rate, seed), time.monotonic()
         set_seed(seed)
@@ -141,22 +162,25 @@ class Trials:
         decay_position_biases(optimizer, model, self.plan["weight_decay"])
         if self.task.classifies:
             speed_up_embeddings(optimizer, model)
-        try:
-            trainer.train(resume_from_checkpoint=self.processes.first(lambda: find_whole_checkpoint(folder)))
-        except NonFiniteLossError:
-            return Trial(rate, seed, time.monotonic() - start)
-        if self.processes.rank == 0:
-            model.save_pretrained(folder / "model")
-            sync(*(folder / "model").glob("*.*"))
-        predictions, loss = self._predict(trainer, "validation")
-        score = self.task.metric(predictions, self.task.targets("validation"))
+        checkpoint = self.processes.first(lambda: find_whole_checkpoint(folder))
+        with self._tracked(trainer, checkpoint_step(Path(checkpoint or "").name) or 0):
+            try:
+                trainer.train(resume_from_checkpoint=checkpoint)
+            except NonFiniteLossError:
+                return Trial(rate, seed, time.monotonic() - start)
+            if self.processes.rank == 0:
+                model.save_pretrained(folder / "model")
+                sync(*(folder / "model").glob("*.*"))
+            predictions, loss = self._predict(trainer, "validation")
+            score = self.task.metric(predictions, self.task.targets("validation"))
+            trainer.log({"eval_score": score, "eval_loss": loss})
         return Trial(rate, seed, time.monotonic() - start, score, loss if loss == loss else math.inf, predictions)
 
     def _predict(self, trainer: Any, split: str) -> tuple[list[str], float]:
         """In the order of their lengths, which needs the least padding."""
         examples = self.task.examples[split]
         order = sorted(range(len(examples)), key=lambda index: -len(examples[index]["input_ids"]))
-        output = trainer.predict([examples[index] for index in order])
+        output = trainer.predict([examples[index] for index in order], metric_key_prefix="eval")
         # Several processes fill their last batches up with repeats.
         texts = dict(zip(order, self.task.answers(output.predictions)[: len(order)], strict=True))
-        return [texts[index] for index in range(len(examples))], output.metrics.get("test_loss", math.nan)
+        return [texts[index] for index in range(len(examples))], output.metrics.get("eval_loss", math.nan)

@@ -33,7 +33,7 @@ from .report.card import write_card
 from .report.plot import plot_loss
 from .report.trackers import tracked
 from .settings.arguments import IDLE_FLAGS, ModelArguments
-from .settings.flags import SECRETS, declared_defaults
+from .settings.flags import declared_defaults
 from .settings.hardware import for_processes, for_this_machine
 from .settings.plan import Plan, Settings, make_settings
 from .settings.recipe import Workload, zero_starts
@@ -158,9 +158,8 @@ def open_trainer(
             say(f"These tensors, which a plain model lacks, keep their class's values: {', '.join(own)}")
     trainer = PretrainingTrainer(job, plan, text, model, callbacks or [])
     step = job.start.step if job.start.trains else trainer.record.step
-    secrets = [plan.values[name] for name in SECRETS if plan.values.get(name)]
     signals = trainer.signals if saves_on_signals else nullcontext()
-    with left_ordinary(model), tracked(trainer, trainer.record, step, secrets), signals:
+    with left_ordinary(model), tracked(trainer, trainer.record, job.folder.path, step, plan.values), signals:
         if plan.run.fast_training and fits_short_head(model):
             # Also for a run that only evaluates.
             use_short_head(model)

@@ -4,7 +4,7 @@ import json
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from copy import copy
 from pathlib import Path
@@ -14,7 +14,7 @@ from uuid import uuid4
 from ...integrations.integration_utils import TensorBoardCallback, TrackioCallback, WandbCallback
 from ...training_args import TrainingArguments
 from ..folder.record import RunRecord
-from ..settings.flags import Flags
+from ..settings.flags import SECRETS, Flags
 
 
 class _TensorBoard(TensorBoardCallback):
@@ -40,11 +40,11 @@ class _Trackio(TrackioCallback):
 class _Trackers(ExitStack):
     """Each method opens one tracker until the stack closes, and returns the callback for it."""
 
-    def __init__(self, trainer: Any, record: RunRecord, step: int, secrets: list[str]) -> None:
+    def __init__(self, trainer: Any, record: RunRecord, folder: Path, step: int, values: Mapping[str, Any]) -> None:
         super().__init__()
         self.trainer, self.args, self.known_as = trainer, trainer.args, record.tracked_as
-        self.flags, self.step, self.secrets = record.plan | record.objects, step, secrets
-        self.folder = Path(self.args.output_dir)
+        self.flags, self.folder, self.step = record.plan | record.objects, folder, step
+        self.secrets = [values[name] for name in SECRETS if values.get(name)]
 
     def tensorboard(self, _: Any) -> Any:
         # What was logged after the checkpoint is trained again, so TensorBoard is to forget it.
@@ -87,11 +87,14 @@ class _Trackers(ExitStack):
 
 
 @contextmanager
-def tracked(trainer: Any, record: RunRecord, step: int, secrets: list[str]) -> Iterator[None]:
-    """For the trackers in `--report_to`, and a run that is at `step`. Notes in `record` what each knows it by."""
+def tracked(trainer: Any, record: RunRecord, folder: Path, step: int, values: Mapping[str, Any]) -> Iterator[None]:
+    """
+    For the trackers in `--report_to`, and a run in `folder` that is at `step`. Notes in `record` what each knows it by.
+    The secrets among the flags' `values` are kept from them.
+    """
     callbacks = trainer.callback_handler.callbacks
     kinds = {TensorBoardCallback: "tensorboard", WandbCallback: "wandb", TrackioCallback: "trackio"}
-    with _Trackers(trainer, record, step, secrets) as trackers:
+    with _Trackers(trainer, record, folder, step, values) as trackers:
         for index, callback in enumerate(callbacks if trainer.is_world_process_zero() else ()):
             if (name := kinds.pop(type(callback), "")) in trainer.args.report_to:
                 callbacks[index] = getattr(trackers, name)(callback)

@@ -64,9 +64,14 @@ def _round_down(steps: float) -> int:
     return next(digit * power for digit in (5, 2, 1) if digit * power <= steps)
 
 
+def steps_per_log(steps: float) -> int:
+    """For a run of so many `steps` to have a curve."""
+    return min(_round_down(steps / _LOGS), _LOG_STEPS)
+
+
 def intervals(values: Mapping[str, Any], steps: float, step_rows: int) -> Flags:
     """The defaults for a run of so many `steps`. Its own evaluations score only about `sampled_rows` of the validation text."""
-    defaults: Flags = {"logging_steps": min(_round_down(steps / _LOGS), _LOG_STEPS)}
+    defaults: Flags = {"logging_steps": steps_per_log(steps)}
     if values.get("load_best_model_at_end"):
         # Its evaluations and its saves have to go together.
         return defaults
