@@ -16,6 +16,7 @@ from tests.pretraining.pretrain_helper import SIZES, PretrainCase, make_texts, w
 from transformers import T5Config, T5ForConditionalGeneration, set_seed
 from transformers.models.t5 import modeling_t5
 from transformers.pretraining.fill import fill
+from transformers.pretraining.folder import input_digests
 from transformers.pretraining.folder.code_digest import CodeDigest
 from transformers.pretraining.folder.input_digests import InputDigests
 from transformers.pretraining.settings.inputs import Inputs
@@ -221,6 +222,19 @@ class ChangedInputsTest(PretrainCase):
         if edited == "file":
             redact("corpus.txt")
         self.assert_refused("train_dataset", self.train, **flags("b" if edited == "map" else "a"))
+
+    def test_a_large_dataset_on_disk_is_hashed_once_and_known_by_its_rows(self):
+        def saved(folder, seed):
+            datasets.Dataset.from_dict({"text": make_texts(seed=seed)}).save_to_disk(folder)
+            return {"train_file": None, "train_dataset": datasets.load_from_disk(folder)}
+
+        self.enterContext(patch.object(input_digests, "_STREAMED_BYTES", 100))
+        hashed = self.enterContext(patch.object(input_digests, "_table_digest", wraps=input_digests._table_digest))
+        self.train(**(first := saved("first", 0)))
+        self.assert_recalled(**first)
+        self.assertEqual(hashed.call_count, 1)
+        self.assert_recalled(**saved("copy", 0))
+        self.assert_trained_anew(**saved("other", 1))
 
     def test_a_finished_stream_object_is_trained_anew(self):
         stream = datasets.Dataset.from_dict({"text": make_texts()}).to_iterable_dataset()

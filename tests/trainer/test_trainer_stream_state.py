@@ -3,6 +3,7 @@ import random
 from types import SimpleNamespace
 from unittest.mock import patch
 
+import datasets
 import pytest
 
 from tests.trainer.resume_streams_helper import random_stream
@@ -14,10 +15,10 @@ from transformers.trainer_resume.data.serialization import decode, encode
 
 @require_torch
 class StreamStateTest(TestCasePlus):
-    def check_random_rows(self, seed):
+    def check_random_rows(self, seed, stream=None):
         rng = random.Random(seed)
         epoch, worker = rng.randrange(2), rng.choice([None, *(SimpleNamespace(id=id, num_workers=2) for id in (0, 1))])
-        stream = random_stream(seed, noisy=True)
+        stream = random_stream(seed, noisy=True) if stream is None else stream
         stream.set_epoch(epoch)
         check_datasets(stream)
 
@@ -43,6 +44,13 @@ class StreamStateTest(TestCasePlus):
         for seed in range(100, 105):
             with self.subTest(seed=seed):
                 self.check_random_rows(seed)
+
+    def test_tables_that_are_mapped_and_then_shuffled(self):
+        rows = datasets.Dataset.from_dict({"input_ids": [[index] for index in range(40)]})
+        stream = rows.to_iterable_dataset(num_shards=2).with_format("arrow")
+        stream = stream.map(lambda table: table, batched=True, batch_size=3).shuffle(seed=0, buffer_size=8)
+        for seed in range(3):
+            self.check_random_rows(seed, stream.with_format("numpy"))
 
     @slow
     @pytest.mark.sweep
