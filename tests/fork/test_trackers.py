@@ -87,31 +87,24 @@ class WandbTest(TrackerCase):
         self.wandb = wandb
         self.addCleanup(wandb.teardown)
 
-    def logs_by_id(self):
+    def assert_runs(self, count, wanted, unwanted):
         self.assertIsNone(self.wandb.run)
         self.wandb.teardown()
         logs = {}
         for path in Path("wandb").glob("offline-run-*/*.wandb"):
             logs[path.name] = logs.get(path.name, b"") + path.read_bytes()
-        return logs
+        self.assertEqual(len(logs), count)
+        for content in logs.values():
+            self.assertEqual([each for each in (*wanted, unwanted) if each.encode() in content], wanted)
+        self.assert_no_secret()
 
     def test_a_run_has_one_id_with_its_flags_and_its_final_scores(self):
         self.two_runs_and_a_resume("wandb")
-        self.assertEqual(len(logs := self.logs_by_id()), 2)
-        for content in logs.values():
-            for wanted in (b"corpus.txt", b'"ul2"', b"eval/loss", b"mine"):
-                self.assertIn(wanted, content)
-            self.assertNotIn(b"Held-out", content)
-        self.assert_no_secret()
+        self.assert_runs(2, ["corpus.txt", '"ul2"', "eval/loss", "mine"], unwanted="Held-out")
 
     def test_each_fine_tuning_has_one_id(self):
         self.four_fine_tunings_and_a_resume("wandb")
-        self.assertEqual(len(logs := self.logs_by_id()), 4)
-        for content in logs.values():
-            for wanted in (b"train.jsonl", b"train/loss", b"eval/score", b"mine"):
-                self.assertIn(wanted, content)
-            self.assertNotIn(b"test/loss", content)
-        self.assert_no_secret()
+        self.assert_runs(4, ["train.jsonl", "train/loss", "eval/score", "mine"], unwanted="test/loss")
 
     def test_a_run_of_the_users_own_is_used_and_left_open(self):
         with self.wandb.init() as own:

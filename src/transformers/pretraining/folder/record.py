@@ -39,7 +39,7 @@ class RunRecord:
         step (`int`): The step at which training ended.
         decay (`list`): Under `warmup_stable_decay`, the last step before the decay, and the run's last.
         timed_steps (`list`): Each step at which `--max_minutes` was turned into a number of steps, with that number.
-        tracked_as (`dict`): What TensorBoard, wandb or trackio knows the run by, or what the names of its `trials` follow from.
+        tracked_as (`dict`): What TensorBoard, wandb or trackio knows the run by. A fine-tuning has one id for its `trials`.
         was_stopped (`bool`): Whether a callback ended the training with steps still to come.
         totals (`dict`): In a checkpoint, the number of `tokens` trained so far.
         files (`dict`): The checksum of each file that the run put into its folder, or `None` if it is not known.
